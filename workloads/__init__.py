@@ -1,0 +1,1 @@
+"""What is sent: lengths, arrivals and prompts."""

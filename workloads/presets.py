@@ -1,0 +1,21 @@
+"""Named workloads, each a tuple of equal phases in the inline syntax."""
+
+_ONE_TO_ONE = "prompt=10..1600,output=10..1600"
+_TWO_TO_ONE = "prompt=10..2133,output=10..1066"
+_ONE_TO_TWO = "prompt=10..1066,output=10..2133"
+
+PRESETS: dict[str, tuple[str, ...]] = {
+    "pd-1:1": (_ONE_TO_ONE,),
+    "pd-2:1": (_TWO_TO_ONE,),
+    "pd-1:2": (_ONE_TO_TWO,),
+    # The paper's 8:1 ranges are unknown; these split the same 3,200 tokens as its other mixes.
+    "pd-8:1": ("prompt=10..2844,output=10..355",),
+    "pd-mixed": (_TWO_TO_ONE, _ONE_TO_TWO),
+    # A tenth of the length, for a cache a tenth of the size.
+    "mini-1:1": ("prompt=1..160,output=1..160",),
+    "mini-2:1": ("prompt=1..213,output=1..107",),
+    "mini-1:2": ("prompt=1..107,output=1..213",),
+}
+
+PAPER_MIXES = ("pd-1:1", "pd-2:1", "pd-1:2")
+MINI_MIXES = ("mini-1:1", "mini-2:1", "mini-1:2")
