@@ -1,0 +1,1 @@
+"""What it means: tables in, findings out. No network, clock or GPU."""

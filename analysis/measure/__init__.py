@@ -1,0 +1,1 @@
+"""Figures measured from a run's tables."""

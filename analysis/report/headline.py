@@ -1,0 +1,76 @@
+"""The result in plain words."""
+
+from dataclasses import dataclass
+
+from analysis.findings import Findings, Row, SweepPoint
+from analysis.report.wording import LIMITS, number, percent
+
+VIRTUAL_NOTICE = (
+    "Virtual GPU: a real vLLM with the forward pass replaced by a timed wait. "
+    "These are not hardware figures."
+)
+_REASONS = {
+    "kv_cache": "the KV cache is full",
+    "max_num_seqs": "every sequence slot is taken (--max-num-seqs)",
+    "token_budget": "each step's token budget is used up (--max-num-batched-tokens)",
+    "frontend": "the API server cannot keep up",
+}
+
+
+@dataclass(frozen=True)
+class Headline:
+    # A word that names the colour too: pass, fail, inconclusive or done.
+    outcome: str
+    sentence: str
+    points: list[str]
+
+
+def headline(findings: Findings) -> Headline:
+    trusted = [row for row in findings.rows if not any(doubt.fatal for doubt in row.doubts)]
+    points = [_capacity(row) for row in trusted if row.mu_measured]
+    points += [_surprise(point) for point in findings.sweep if point.verdict == "fail"]
+    outcome: str = findings.verdict
+    if findings.run.verb == "run":
+        outcome = "done" if findings.valid else "inconclusive"
+    tolerance = f"{findings.run.settings.tolerance * 100:g}%"
+    gaps = [abs(row.gap or 0) for row in findings.rows]
+    missed = [row.workload for row in findings.rows if row.verdict == "fail"]
+    if outcome == "pass":
+        sentence = (
+            f"Theory predicts this server's capacity to within {percent(max(gaps))}, "
+            f"against a tolerance of {tolerance}."
+        )
+        if findings.sweep and all(point.expected for point in findings.sweep):
+            seen = {"bounded": "stayed bounded below that capacity", "growing": "grew above it"}
+            trends = [
+                text for key, text in seen.items() if any(p.expected == key for p in findings.sweep)
+            ]
+            sentence += f" The queue {' and '.join(trends)}."
+    elif outcome == "fail" and missed:
+        sentence = (
+            f"Measurement and theory differ by more than {tolerance} for {', '.join(missed)}."
+        )
+    elif outcome == "fail":
+        sentence = "The queue did not behave as the measured capacity says it should."
+    elif outcome == "done":
+        sentence = "The run finished, and nothing was found that casts doubt on it."
+    else:
+        sentence = "Do not rely on these figures. The warnings say why, and what to do."
+    return Headline(outcome, sentence, points)
+
+
+def _capacity(row: Row) -> str:
+    text = f"{row.workload} sustains {number(row.mu_measured, 3)} requests a second"
+    text += f"; at that rate {_REASONS[row.limit]}." if row.limit in _REASONS else "."
+    if (predicted := row.prediction) and row.verdict == "fail":
+        text += f" Theory predicts {number(predicted.mu_predicted, 3)}."
+    if predicted and row.limit not in (predicted.limit, "unknown"):
+        text += f" Theory expected the limit to be: {LIMITS[predicted.limit]}."
+    return text
+
+
+def _surprise(point: SweepPoint) -> str:
+    return (
+        f"{point.workload} at {number(point.rate, 3)} requests a second: the queue should have "
+        f"been {point.expected}, and was not."
+    )

@@ -1,0 +1,240 @@
+"""The tables of a report, as text that the terminal, HTML and Markdown all lay out."""
+
+from dataclasses import dataclass
+
+from analysis.findings import Findings
+from analysis.measure.gpus import gpu_use
+from analysis.measure.latency import Latency
+from analysis.report.summary import load_record, row_record
+from analysis.report.wording import LIMITS, MISSING, duration, number, percent, seconds
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+
+def _span(interval: tuple[float, float] | None, digits: int = 4) -> str:
+    return " to ".join(number(end, digits) for end in interval) if interval else MISSING
+
+
+def main_tables(findings: Findings) -> list[Table]:
+    """What the terminal ends with, the most important last."""
+    if findings.run.verb == "run":
+        return [_run_latency(findings), _run_figures(findings)]
+    return [table for table in (_sweep(findings), _service_rates(findings)) if table.rows]
+
+
+def detail_tables(findings: Findings) -> list[Table]:
+    tables = _predictions(findings), _sweep_latency(findings), _gpus(findings), _setup(findings)
+    return [table for table in tables if table.rows]
+
+
+def _service_rates(findings: Findings) -> Table:
+    return Table(
+        "Service rate μ, in requests a second",
+        [
+            "Workload",
+            "Measured",
+            "95% interval",
+            "Predicted",
+            "Gap",
+            "Paper",
+            "Limit",
+            "δ",
+            "Verdict",
+        ],
+        [
+            [
+                row.workload,
+                number(row.mu_measured),
+                _span(row.mu_interval),
+                number(row.prediction and row.prediction.mu_predicted),
+                percent(row.gap, signed=True),
+                number(row.prediction and row.prediction.mu_paper),
+                LIMITS[row.limit],
+                percent(row.prediction and row.prediction.delta),
+                row.verdict,
+            ]
+            for row in findings.rows
+        ],
+        "Gap is predicted against measured. Paper is the KV-only formula of Nie, Si and Zhou. "
+        "Limit is what the server was seen to run into. Theory promises a stable queue below "
+        "μ(1 − δ).",
+    )
+
+
+def _sweep(findings: Findings) -> Table:
+    rows = []
+    for point in findings.sweep:
+        seen = point.stage.stability
+        rows.append(
+            [
+                point.workload,
+                number(seen.arrival_rate if seen else point.rate, 3),
+                f"{seen.arrival_rate / point.mu:.2f}" if seen and point.mu else MISSING,
+                seen.trend if seen else MISSING,
+                f"{seen.growth:z.2f} ± {seen.half_width:.2f}" if seen else MISSING,
+                MISSING if point.expected_growth is None else f"{point.expected_growth:.2f}",
+                point.verdict,
+            ]
+        )
+    return Table(
+        "Stability: does the queue grow?",
+        ["Workload", "Arrivals λ", "λ / μ", "Queue", "Growth", "Expected", "Verdict"],
+        rows,
+        "In requests a second. λ is the rate really sent. Expected growth is λ − μ above μ, and 0 "
+        "below it. Each end of the ± is a 99% bound.",
+    )
+
+
+def _predictions(findings: Findings) -> Table:
+    limits = "kv_cache", "max_num_seqs", "token_budget"
+    return Table(
+        "Behind each prediction",
+        [
+            "Workload",
+            "Pilot step b",
+            "E[g]",
+            *(f"{LIMITS[x]} bound" for x in limits),
+            "Server time",
+        ],
+        [
+            [
+                row.workload,
+                seconds(row.prediction.step_time_s),
+                number(row.prediction.token_steps),
+                *(number(row.prediction.bounds.get(limit)) for limit in limits),
+                duration(row_record(row)["server_time_s"]),
+            ]
+            for row in findings.rows
+            if row.prediction
+        ],
+        "The prediction is the least of the bounds; a dash is a limit that is unknown and was not "
+        "seen to bind. E[g] is the paper's token-steps of KV cache for a request. b comes from a "
+        "pilot of other requests on this server, so agreement shows that the theory explains the "
+        "rate, not that the GPU is as fast as it should be.",
+    )
+
+
+def _floor(value: float | None, censored: int) -> str:
+    return ("≥ " if censored and value is not None else "") + seconds(value)
+
+
+def _sweep_latency(findings: Findings) -> Table:
+    def cells(times: Latency) -> list[str]:
+        return [
+            f"{times.requests:,}",
+            _floor(times.ttft_s.p50, times.censored_unstarted),
+            _floor(times.ttft_s.p99, times.censored_unstarted),
+            seconds(times.tpot_s.p50),
+            seconds(times.tpot_s.p99),
+            _floor(times.e2e_s.p50, times.censored),
+            _floor(times.e2e_s.p99, times.censored),
+        ]
+
+    measures = [f"{name} {p}" for name in ("TTFT", "TPOT", "End to end") for p in ("p50", "p99")]
+    return Table(
+        "Latency at each rate",
+        ["Workload", "Rate", "Requests", *measures],
+        [[p.workload, number(p.rate, 3), *cells(p.stage.latency)] for p in findings.sweep],
+        "TTFT is the time to the first token, from when the request was due; TPOT is the time for "
+        "each later token. ≥ marks a floor: requests were still waiting when the stage ended, and "
+        "a longer overload would give larger figures.",
+    )
+
+
+def _run_figures(findings: Findings) -> Table:
+    record = load_record(findings)
+    counts = [f"{record[f'requests_{status}']:,} {status}" for status in ("ok", "failed")]
+    if cancelled := record["requests_cancelled"]:
+        counts.append(f"{cancelled:,} cut off at the end")
+    rows = [["Requests", ", ".join(counts)], ["Output tokens", f"{record['output_tokens']:,}"]]
+    if findings.rows:
+        (row,) = findings.rows
+        rows += [
+            ["Service rate μ", f"{number(row.mu_measured)} req/s"],
+            ["95% interval", _span(row.mu_interval)],
+            ["Limit", LIMITS[row.limit]],
+        ]
+    elif record["window_s"]:
+        rates = number(record["requests_per_s"]), number(record["output_tokens_per_s"])
+        steady = f"{rates[0]} req/s and {rates[1]} tokens/s, over {seconds(record['window_s'])}"
+        rows.append(["Steady throughput", steady])
+    else:
+        rows.append(["Steady throughput", "the run was too short to have a steady window"])
+    return Table(findings.run.workloads[0].name, ["Figure", "Value"], rows)
+
+
+def _run_latency(findings: Findings) -> Table:
+    record = load_record(findings)
+    measures = [
+        ("Time to first token", "ttft_s", record["censored_unstarted"]),
+        ("Time per later token", "tpot_s", 0),
+        ("End to end", "e2e_s", record["censored"]),
+        ("Sent late by", "lateness_s", 0),
+    ]
+    note = "From when each request was due."
+    if findings.rows:
+        note = "The queue was held full on purpose, so time to first token is not what users see."
+    return Table(
+        "Latency",
+        ["Measure", "mean", "p50", "p95", "p99"],
+        [[name, *(_floor(v, cut) for v in record[key].values())] for name, key, cut in measures],
+        note + (" ≥ marks a floor: some requests were cut off." if record["censored"] else ""),
+    )
+
+
+def _gpus(findings: Findings) -> Table:
+    uses = gpu_use([each.data for each in findings.stages])
+    return Table(
+        "GPUs",
+        ["GPU", "UUID", "Driver", "Utilisation", "Power", "Energy", "Slowed by"],
+        [
+            [
+                gpu.name,
+                gpu.uuid,
+                gpu.driver,
+                percent(use.utilization),
+                f"{number(use.power_w, 3)} W",
+                f"{number(use.energy_j and use.energy_j / 1e3, 3)} kJ",
+                MISSING if use.slowed_by is None else ", ".join(use.slowed_by) or "nothing",
+            ]
+            for gpu in findings.run.gpus
+            if (use := uses.get(gpu.uuid))
+        ],
+        "Means and totals over the stages that carried a workload.",
+    )
+
+
+def _setup(findings: Findings) -> Table:
+    run = findings.run
+    server = run.server
+    rows = [
+        ["Model", server.model],
+        ["Server", f"vLLM {server.version or '(version unknown)'} at {server.url}"],
+        ["Length limit", f"{server.max_model_len:,}" if server.max_model_len else "unknown"],
+    ]
+    names = {
+        "engines": "Engines",
+        "kv_tokens": "KV tokens M, each engine",
+        "block_size": "Block size",
+        "max_num_seqs": "max_num_seqs",
+        "token_budget": "Token budget",
+    }
+    origins = {"flag": "from a flag", "server": "from the server", "observed": "observed"}
+    for field, name in names.items():
+        value, source = getattr(server.capacity, field), server.sources.get(field)
+        assumed = "unknown" if value is None else f"{value:,} (assumed)"
+        rows.append([name, f"{value:,} ({origins[source]})" if source else assumed])
+    rows += [[f"Workload {w.name}", w.describe()] for w in run.workloads]
+    settings = run.settings
+    sent = f"{settings.endpoint}, temperature {settings.temperature:g}, seed {settings.seed}"
+    rows += [
+        ["Requests", sent],
+        ["Recorded", f"{run.started} by kvgauge {run.versions['kvgauge']}"],
+    ]
+    return Table("Set-up", ["Setting", "Value"], rows)

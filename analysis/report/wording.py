@@ -1,0 +1,45 @@
+"""Numbers and names as people read them."""
+
+import math
+import re
+
+LIMITS = {
+    "kv_cache": "KV cache",
+    "max_num_seqs": "max_num_seqs",
+    "token_budget": "token budget",
+    "frontend": "front end",
+    "unknown": "unknown",
+}
+MISSING = "–"
+
+
+def printable(text: str) -> str:
+    """Without the control characters by which a server's text could steer a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    """To about `digits` significant digits, and never with an exponent."""
+    if value is None or not math.isfinite(value):
+        return MISSING
+    decimals = digits - 1 - math.floor(math.log10(abs(value))) if value else 0
+    return f"{value:,.{min(max(decimals, 0), 6)}f}"
+
+
+def seconds(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    return f"{number(value, 3)} s" if value >= 1 else f"{number(round(value * 1e3, 2), 3)} ms"
+
+
+def duration(value_s: float) -> str:
+    minutes, rest = divmod(round(max(value_s, 0)), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def percent(value: float | None, *, signed: bool = False) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:+z.1%}".replace("-", "−") if signed else f"{value:.1%}"

@@ -1,0 +1,1 @@
+"""The run folder: its schema, saving and loading."""

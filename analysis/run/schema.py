@@ -1,0 +1,196 @@
+"""What a run folder holds. docs/run-folder.md describes it for users.
+
+Times are seconds on a monotonic clock since the run began.
+"""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from workloads.model import Mix, Workload
+
+FORMAT_VERSION = 1
+MANIFEST = "run.json"
+TOKEN_GAPS = "token_gaps.f32"
+
+Limit = Literal["kv_cache", "max_num_seqs", "token_budget", "frontend", "unknown"]
+Purpose = Literal["warmup", "probe", "pilot", "saturate", "sweep", "load"]
+Ending = Literal["done", "interrupted", "server_died", "failing", "stalled", "client_failed"]
+
+
+class Capacity(Struct, frozen=True, kw_only=True):
+    """The scheduler's limits for each engine. None is unknown."""
+
+    engines: int = 1
+    kv_tokens: int | None = None
+    block_size: int = 16
+    max_num_seqs: int | None = None
+    token_budget: int | None = None
+    async_scheduling: bool = True
+    # False for sliding-window and hybrid models, whose memory does not grow with every token.
+    full_attention: bool = True
+
+
+class Server(Struct, frozen=True, kw_only=True):
+    url: str
+    model: str
+    version: str | None = None
+    max_model_len: int | None = None
+    capacity: Capacity = Capacity()
+    # Where each field of `capacity` came from: "flag", "server" or "observed".
+    sources: dict[str, str] = {}
+    has_metrics: bool = False
+    virtual: bool = False
+    launch_command: tuple[str, ...] = ()
+
+
+class Gpu(Struct, frozen=True):
+    uuid: str
+    name: str
+    memory_bytes: int | None
+    driver: str
+
+
+class Load(Struct, frozen=True, kw_only=True):
+    """How requests are sent: at a `rate`, `concurrency` at a time, or to hold a `backlog`."""
+
+    rate: float | None = None
+    arrival_cv: float = 1.0
+    concurrency: int | None = None
+    backlog: int | None = None
+    requests: int | None = None
+    duration_s: float | None = None
+
+
+class Prediction(Struct, frozen=True):
+    """Rates in requests a second over all engines."""
+
+    mu_paper: float
+    mu_predicted: float
+    limit: Limit
+    bounds: dict[str, float]
+    delta: float
+    step_time_s: float
+    token_steps: float
+
+
+class Stage(Struct, kw_only=True):
+    """One stretch of load, on a drained server. Its position in `Run.stages` is its number."""
+
+    purpose: Purpose
+    load: Load
+    # Positions in `Run.workloads`, and in that workload's phases (None: all, in order).
+    workload: int | None = None
+    phase: int | None = None
+    # How many requests were sent ahead of the load to start it in its steady state.
+    cohort: int = 0
+    settle_s: float = 0.0
+    # Written down before the stage sends anything.
+    prediction: Prediction | None = None
+    # None while it runs, and for ever if kvgauge was killed.
+    ending: Ending | None = None
+    detail: str = ""
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    seed: int = 0
+    endpoint: Literal["completions", "chat"] = "completions"
+    temperature: float = 0.0
+    tolerance: float = 0.10
+    # The half-width of μ's interval, as a share of μ, at which a measurement may stop.
+    precision: float = 0.01
+    stall_timeout_s: float = 600.0
+    saturate: bool = False
+    allow_busy: bool = False
+
+
+class Run(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    verb: Literal["run", "validate"]
+    command: tuple[str, ...]
+    started: str
+    versions: dict[str, str]
+    settings: Settings
+    workloads: tuple[Workload, ...]
+    server: Server
+    template_tokens: int = 0
+    gpus: tuple[Gpu, ...] = ()
+    no_gpu_reason: str = ""
+    stages: list[Stage] = []
+    # Whether every planned stage ran.
+    complete: bool = False
+
+    def mix_of(self, stage: Stage) -> Mix:
+        assert stage.workload is not None
+        workload = self.workloads[stage.workload]
+        return workload.blended() if stage.phase is None else workload.phases[stage.phase]
+
+
+class RequestRow(NamedTuple):
+    request: int
+    status: str
+    scheduled_s: float
+    sent_s: float | None
+    first_token_s: float | None
+    last_token_s: float | None
+    end_s: float
+    planned_prompt_tokens: int
+    planned_output_tokens: int
+    prompt_tokens: int | None
+    output_tokens: int | None
+    chunks: int
+    error: str
+
+
+class ClientRow(NamedTuple):
+    """The load generator's own view, ten times a second. Counts are totals for the stage."""
+
+    time_s: float
+    sent: int
+    outstanding: int
+    unstarted: int
+    cohort_unstarted: int
+    ok: int
+    failed: int
+    prompt_tokens: int
+    output_tokens: float
+    context_tokens: float
+    lag_s: float
+    cpu_s: float
+
+
+class ServerRow(NamedTuple):
+    """One engine in one scrape. A failed scrape is a row with the time alone."""
+
+    time_s: float
+    engine: int | None = None
+    waiting: float | None = None
+    running: float | None = None
+    kv_usage: float | None = None
+    preemptions: float | None = None
+    steps: float | None = None
+    cache_queries: float | None = None
+    cache_hits: float | None = None
+    prompt_tokens: float | None = None
+    output_tokens: float | None = None
+
+
+class GpuRow(NamedTuple):
+    time_s: float
+    uuid: str
+    utilization: float | None
+    memory_bytes: float | None
+    power_w: float | None
+    energy_j: float | None
+    sm_clock_mhz: float | None
+    memory_clock_mhz: float | None
+    temperature_c: float | None
+    throttle_reasons: float | None
+
+
+COLUMNS: dict[str, tuple[str, ...]] = {
+    "requests": ("stage", *RequestRow._fields),
+    "client": ("stage", *ClientRow._fields),
+    "server": ("stage", *ServerRow._fields),
+    "gpu": ("stage", *GpuRow._fields),
+}

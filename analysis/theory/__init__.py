@@ -1,0 +1,1 @@
+"""What queueing theory predicts."""
