@@ -1,0 +1,1 @@
+"""All that touches a server, a GPU or the clock."""

@@ -1,0 +1,1 @@
+"""The command line, a file a verb. Heavy imports wait until a verb runs."""

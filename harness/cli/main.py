@@ -1,0 +1,39 @@
+"""The `kvgauge` command."""
+
+import sys
+
+import typer
+
+from harness.cli.predict import predict
+from harness.cli.report import report
+from harness.cli.run import run
+from harness.cli.serve import serve
+from harness.cli.validate import validate
+from harness.cli.workload import workload
+from workloads.errors import InputError
+
+app = typer.Typer(
+    help="Measure how many requests a second a vLLM server sustains, and check it against theory.",
+    epilog="Exit codes: 0 done or pass, 1 fail, 2 bad usage or input, 3 inconclusive.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # Its tracebacks can show local variables, such as a key.
+    rich_markup_mode=None,
+)
+for verb in (validate, run, workload, predict, serve, report):
+    app.command()(verb)
+
+
+def main() -> None:
+    from analysis.report.wording import printable
+
+    try:
+        app()
+    except InputError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        print(
+            f"Error: {error}. Mend that and run again; what was recorded is kept.", file=sys.stderr
+        )
+        sys.exit(3)

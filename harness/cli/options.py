@@ -1,0 +1,82 @@
+"""Options that several verbs share."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+
+def within(low: float, high: float) -> Callable[[float | None], float | None]:
+    """A range check that, unlike typer's own, turns away nan."""
+
+    def check(value: float | None) -> float | None:
+        if value is not None and (math.isnan(value) or not low <= value <= high):
+            raise typer.BadParameter(f"give a number from {low:g} to {high:,.10g}.")
+        return value
+
+    return check
+
+
+def count(help: str, *names: str, most: int = 10**9) -> Any:
+    return typer.Option(*names, help=help, metavar="N", callback=within(1, most))
+
+
+def seconds(help: str) -> Any:
+    return typer.Option(help=help, metavar="SECONDS", callback=within(0.01, 30 * 86_400))
+
+
+WORKLOAD_HELP = "A preset (pd-1:1), a TOML file, or lengths (prompt=10..1600,output=128)."
+
+Workload = Annotated[str, typer.Option("--workload", "-w", help=WORKLOAD_HELP)]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="A new folder for the run. Default: in results/.")
+]
+Seed = Annotated[int, typer.Option(min=0, max=2**32, help="Fixes lengths and arrivals.")]
+Endpoint = Annotated[Literal["completions", "chat"], typer.Option(help="Which API to send to.")]
+Temperature = Annotated[float, typer.Option(callback=within(0, 2), help="Sent with each request.")]
+Precision = Annotated[
+    float | None,
+    typer.Option(
+        callback=within(1e-4, 0.5),
+        help="Stop measuring μ when its interval is ± this share. Default: 0.01.",
+    ),
+]
+StallTimeout = Annotated[float, seconds("Give up after this long with no token on any stream.")]
+AllowBusy = Annotated[
+    bool, typer.Option("--allow-busy", help="Saturate a server even if others may be using it.")
+]
+ApiKeyEnv = Annotated[
+    str, typer.Option(metavar="NAME", help="The environment variable that holds the API key.")
+]
+Gpus = Annotated[
+    str | None, typer.Option(help="The server's GPUs, as nvidia-smi's indices or UUIDs: 0,1.")
+]
+
+MaxNumSeqs = Annotated[int | None, count("vLLM's limit on running requests.")]
+TokenBudget = Annotated[int | None, count("vLLM's limit on the tokens in a step.")]
+BlockSize = Annotated[int | None, count("Tokens in a block of the KV cache.", most=65_536)]
+KvTokens = Annotated[int | None, count("M: the KV cache's size in tokens, for each engine.")]
+
+VirtualGpu = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Launch on a virtual a100-40gb, a100-80gb or h100-80gb."),
+]
+Speed = Annotated[
+    float | None,
+    typer.Option(callback=within(0.01, 100), help="The virtual GPU's speed. Default: 1."),
+]
+VllmBin = Annotated[str | None, typer.Option(metavar="PATH", help="The `vllm` program to launch.")]
+VllmArgs = Annotated[
+    str, typer.Option(help="More flags for `vllm serve`, quoted as one.", show_default=False)
+]
+Port = Annotated[
+    int, typer.Option(min=0, max=65_535, help="The launched server's port; 0 is any free one.")
+]
+MaxModelLen = Annotated[int | None, count("Passed to a launched vLLM.")]
+TensorParallelSize = Annotated[int | None, count("Passed to a launched vLLM.", most=1024)]
+GpuMemoryUtilization = Annotated[
+    float | None, typer.Option(callback=within(0.01, 1), help="Passed to a launched vLLM.")
+]

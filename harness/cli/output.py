@@ -1,0 +1,40 @@
+"""Results on stdout, as tables or as JSON."""
+
+from collections.abc import Sequence
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from analysis.report.wording import printable
+
+_console = Console(highlight=False, markup=False, emoji=False)
+
+
+def print_json(record: object) -> None:
+    encoded = msgspec.json.encode(record, enc_hook=lambda scalar: scalar.item())  # numpy's.
+    print(msgspec.json.format(encoded).decode())
+
+
+def print_line(text: str, style: str = "") -> None:
+    _console.print(Text(printable(text), style), soft_wrap=True)
+
+
+def print_table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """A table of two columns is a list of names and values, and needs no headers."""
+    pairs = len(headers) == 2
+    table = Table(box=box.SIMPLE_HEAD, show_header=not pairs, show_edge=False, padding=(0, 1, 0, 0))
+    for index, header in enumerate(headers):
+        table.add_column(
+            header, justify="right" if index and not pairs else "left", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*map(printable, row))
+    print_line("")
+    print_line(title, "bold")
+    # In a file there is no edge to wrap at.
+    (_console if _console.is_terminal else Console(width=400, markup=False, emoji=False)).print(
+        table
+    )

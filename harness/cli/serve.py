@@ -1,0 +1,62 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from harness.cli import options
+from workloads.errors import InputError
+
+
+def serve(
+    model: Annotated[str | None, typer.Option(help="A hub name or a folder.")] = None,
+    virtual_gpu: options.VirtualGpu = None,
+    port: options.Port = 8000,
+    max_num_seqs: options.MaxNumSeqs = None,
+    max_num_batched_tokens: options.TokenBudget = None,
+    block_size: options.BlockSize = None,
+    kv_tokens: options.KvTokens = None,
+    max_model_len: options.MaxModelLen = None,
+    gpu_memory_utilization: options.GpuMemoryUtilization = None,
+    tensor_parallel_size: options.TensorParallelSize = None,
+    speed: options.Speed = None,
+    vllm_bin: options.VllmBin = None,
+    vllm_args: options.VllmArgs = "",
+    gpus: options.Gpus = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="A new folder for the log. Default: in results/."),
+    ] = None,
+) -> None:
+    """Run vLLM on loopback until Ctrl-C. Prints its URL when it is ready.
+
+    Example: kvgauge serve --virtual-gpu a100-40gb
+    """
+    import uvloop
+
+    from harness.cli import recording
+    from harness.experiments.serving import keep_serving
+    from harness.servers.command import LaunchSpec
+
+    if not (model or virtual_gpu):
+        raise InputError(
+            "Give --model to serve on this machine's GPUs, or --virtual-gpu a100-40gb."
+        )
+    spec = LaunchSpec(
+        model=model,
+        virtual_gpu=virtual_gpu,
+        speed=speed or 1.0,
+        kv_tokens=kv_tokens,
+        arguments=recording.vllm_arguments(
+            vllm_args,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            block_size=block_size,
+            max_model_len=max_model_len,
+            gpu_memory_utilization=gpu_memory_utilization,
+            tensor_parallel_size=tensor_parallel_size,
+        ),
+        vllm_bin=vllm_bin,
+        gpus=gpus,
+        port=port,
+    )
+    raise typer.Exit(uvloop.run(keep_serving(spec, out or recording.new_folder("serve"))))

@@ -1,0 +1,1 @@
+"""Stages of load, and the experiments made of them."""

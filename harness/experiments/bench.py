@@ -1,0 +1,192 @@
+"""Run one stage: send its load, sample the server beside it, and record both as they come."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+
+from analysis.run.schema import ClientRow, Ending, Run, ServerRow, Stage
+from analysis.run.writer import RunWriter
+from harness.experiments.progress import Show, activity
+from harness.load.job import CANCEL, FINISH, Job, Target, Update
+from harness.load.process import Worker, start_worker
+from harness.servers.client import Client
+from harness.telemetry import nvml
+from harness.telemetry.metrics import engine_rows
+from workloads.draws import Pair
+from workloads.model import Mix
+
+# A scrape costs the API server 13 to 24 ms, so scraping faster would disturb what is measured.
+_SAMPLE_EVERY_S = 1.0
+_DRAIN_LIMIT_S = 30
+_FAILURES_TO_STOP = 50
+
+
+class Stopped(Exception):
+    """A stage ended early, so the experiment cannot go on. The run folder says why."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """When a stage should end: in `left_s` if that is known, or now, by giving an `order`."""
+
+    left_s: float | None = None
+    order: bytes = b""
+
+
+Planner = Callable[[list[ClientRow]], Plan]
+
+
+@dataclass
+class Bench:
+    writer: RunWriter
+    client: Client
+    target: Target
+    origin: float
+    # Set by Ctrl-C.
+    interrupted: asyncio.Event
+    engines: list[ServerRow] = field(default_factory=list)
+
+    @property
+    def run(self) -> Run:
+        return self.writer.run
+
+    async def run_stage(
+        self,
+        label: str,
+        stage: Stage,
+        planner: Planner,
+        phases: Sequence[Mix] = (),
+        cohort: Sequence[Pair] = (),
+        engine: int | None = None,
+    ) -> int:
+        """Returns the stage's number, with the server drained. Raises Stopped."""
+        if self.interrupted.is_set():
+            raise Stopped
+        number = len(self.run.stages)
+        stage.cohort = len(cohort)
+        self.run.stages.append(stage)
+        self.writer.save_manifest()
+        seed = (self.run.settings.seed, number)
+        job = Job(self.target, stage.load, tuple(phases), list(cohort), seed, self.origin, engine)
+        await self._sample(number)
+        sampler = asyncio.create_task(self._keep_sampling(number))
+        ending: tuple[Ending, str]
+        try:
+            with activity(label) as show:
+                async with start_worker(job) as worker:
+                    ending = await _Watch(self, number, worker, planner, show).follow()
+        except ChildProcessError as error:
+            ending = "client_failed", str(error)
+        finally:
+            sampler.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await sampler
+        if ending[0] == "done":
+            await self._drain(number)
+        stage.ending, stage.detail = ending
+        self.writer.save_manifest()
+        if stage.ending != "done":
+            raise Stopped
+        return number
+
+    async def _sample(self, number: int) -> None:
+        if self.run.server.has_metrics:
+            asked = monotonic()
+            page = await self.client.metrics_page()
+            time_s = round((asked + monotonic()) / 2 - self.origin, 6)
+            self.engines = []
+            with contextlib.suppress(ValueError):
+                self.engines = engine_rows(page, time_s)
+            self.writer.append("server", number, self.engines or [ServerRow(time_s)])
+        if self.run.gpus:
+            time_s = round(monotonic() - self.origin, 6)
+            self.writer.append(
+                "gpu", number, await asyncio.to_thread(nvml.sample, self.run.gpus, time_s)
+            )
+
+    async def _keep_sampling(self, number: int) -> None:
+        while True:
+            await asyncio.sleep(_SAMPLE_EVERY_S - monotonic() % _SAMPLE_EVERY_S + 0.01)
+            await self._sample(number)
+
+    async def _drain(self, number: int) -> None:
+        """Wait until the server has dropped what we cancelled, so none of it leaks onward."""
+        deadline = monotonic() + (1 if self.run.settings.allow_busy else _DRAIN_LIMIT_S)
+        while True:
+            await asyncio.sleep(0.2 if self.run.server.has_metrics else 1)
+            await self._sample(number)
+            busy = any(engine.running or engine.waiting for engine in self.engines)
+            last = self.run.stages[number].purpose == "load"
+            if not busy or last or monotonic() > deadline or self.interrupted.is_set():
+                return
+
+
+class _Watch:
+    """Records a worker's updates, and stops it when the plan or a fault says so."""
+
+    def __init__(
+        self, bench: Bench, number: int, worker: Worker, planner: Planner, show: Show
+    ) -> None:
+        self._bench, self._number, self._worker = bench, number, worker
+        self._planner, self._show = planner, show
+        self._rows: list[ClientRow] = []
+        self._order = b""
+        self._last_error = ""
+        self._failed_in_a_row = 0
+        self._health_checked_at = -math.inf
+
+    async def follow(self) -> tuple[Ending, str]:
+        ending: tuple[Ending, str] | None = None
+        async for update in self._worker.updates():
+            self._record(update)
+            if self._order == CANCEL:
+                continue
+            ending = await self._fault(update)
+            plan = Plan(order=CANCEL) if ending else self._planner(self._rows)
+            if plan.order and plan.order != self._order:
+                self._order = plan.order
+                self._worker.order(plan.order)
+            self._show(None if self._order == FINISH else plan.left_s, self._state(update.client))
+        if not ending and self._last_error and await self._bench.client.is_dead():
+            ending = "server_died", self._last_error
+        return ending or ("done", "")
+
+    def _record(self, update: Update) -> None:
+        writer = self._bench.writer
+        self._rows.append(update.client)
+        writer.append("client", self._number, [update.client])
+        if update.requests:
+            writer.append_requests(self._number, update.requests, update.chunk_times)
+        for request in update.requests:
+            if request.status == "failed":
+                # The first of a series of failures is the one that names the cause.
+                self._last_error = self._last_error if self._failed_in_a_row else request.error
+                self._failed_in_a_row += 1
+            elif request.status == "ok":
+                self._failed_in_a_row = 0
+
+    async def _fault(self, update: Update) -> tuple[Ending, str] | None:
+        if self._bench.interrupted.is_set():
+            return "interrupted", ""
+        if update.fault:
+            return "client_failed", update.fault
+        if update.silence_s > (limit_s := self._bench.run.settings.stall_timeout_s):
+            return "stalled", f"{limit_s:g} s"
+        hopeless = self._failed_in_a_row >= _FAILURES_TO_STOP and not update.client.ok
+        if hopeless or (self._failed_in_a_row and monotonic() > self._health_checked_at + 1):
+            dead = await self._bench.client.is_dead()
+            self._health_checked_at = monotonic()
+            if dead or hopeless:
+                return "server_died" if dead else "failing", self._last_error
+        return None
+
+    def _state(self, row: ClientRow) -> str:
+        parts = [f"{row.ok:,} done", f"{row.unstarted:,} waiting"]
+        if row.failed:
+            parts.append(f"{row.failed:,} failed")
+        if usage := [e.kv_usage for e in self._bench.engines if e.kv_usage is not None]:
+            parts.append(f"KV {sum(usage) / len(usage):.0%}")
+        return ", ".join(parts)

@@ -1,0 +1,71 @@
+"""Before saturating a server: warm it up, and find its token budget if nobody has said."""
+
+import msgspec
+import numpy as np
+
+from analysis.measure.steps import token_budget
+from analysis.run.reader import load_run
+from analysis.run.schema import ClientRow, Load, Stage
+from harness.experiments.bench import Bench, Plan
+from harness.load.job import CANCEL
+
+_WARM_UP_BATCH = 16
+_PROBE_TOKENS = 65_536
+_PROBE_PROMPT_TOKENS = 2048
+_PROBE_MAX_PROMPTS = 128
+
+
+def learn(bench: Bench, field: str, value: int) -> None:
+    """Record a field of Capacity that was observed."""
+    server = bench.run.server
+    bench.run.server = msgspec.structs.replace(
+        server,
+        capacity=msgspec.structs.replace(server.capacity, **{field: value}),
+        sources=server.sources | {field: "observed"},
+    )
+    bench.writer.save_manifest()
+
+
+async def warm_up(bench: Bench) -> float:
+    """Send a batch that shrinks to one, so that first-use costs are paid at many batch sizes.
+
+    Returns roughly the step time of the lightly loaded server.
+    """
+    room = min(_room(bench), 256 + _WARM_UP_BATCH)
+    batch = [(max(1, (room - _WARM_UP_BATCH) >> (i % 4)), i + 1) for i in range(_WARM_UP_BATCH)]
+    cohort = batch * bench.run.server.capacity.engines
+    stage = Stage(purpose="warmup", load=Load(requests=0))
+    number = await bench.run_stage("Warming up", stage, lambda _: Plan(), cohort=cohort)
+    gaps = load_run(bench.writer.folder).stages[number].token_gaps()
+    return max(float(np.median(gaps)), 1e-3) if len(gaps) else 1e-3
+
+
+async def find_token_budget(bench: Bench) -> None:
+    capacity = bench.run.server.capacity
+    if capacity.token_budget:
+        return
+    room = _room(bench)
+    prompt = max(1, min(_PROBE_PROMPT_TOKENS, room - 1, (capacity.kv_tokens or 1 << 30) // 16))
+    prompts = [(prompt, 1)] * min(_PROBE_TOKENS // prompt, _PROBE_MAX_PROMPTS)
+    clock = (1, max(1, min(room - bench.run.template_tokens - 1, 2048)))
+
+    def until_prompts_are_done(rows: list[ClientRow]) -> Plan:
+        return Plan(order=CANCEL if rows[-1].sent and not rows[-1].cohort_unstarted else b"")
+
+    number = await bench.run_stage(
+        "Finding the token budget",
+        Stage(purpose="probe", load=Load(requests=0)),
+        until_prompts_are_done,
+        cohort=[clock, *prompts],
+        engine=0 if capacity.engines > 1 else None,
+    )
+    budget = token_budget(load_run(bench.writer.folder).stages[number])
+    # A small cache, not the budget, may be what kept the steps from holding more.
+    if budget and budget < (capacity.kv_tokens or 1 << 30) / 3:
+        learn(bench, "token_budget", budget)
+
+
+def _room(bench: Bench) -> int:
+    """The longest request that is sure to fit."""
+    server = bench.run.server
+    return min(server.max_model_len or 2048, server.capacity.kv_tokens or 1 << 30)

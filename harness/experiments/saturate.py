@@ -1,0 +1,121 @@
+"""Hold a backlog on a server, from a start in its steady state, until μ is known well enough."""
+
+import math
+from dataclasses import dataclass
+
+import pandas as pd
+
+from analysis.findings import StageFindings, examine
+from analysis.measure.rate import MIN_LIFETIMES, ServiceRate, service_rate
+from analysis.run.reader import load_run
+from analysis.run.schema import Capacity, ClientRow, Load, Prediction, Purpose, Stage
+from analysis.theory.bounds import decoding_requests
+from harness.experiments.bench import Bench, Plan
+from harness.load.job import CANCEL
+from harness.load.process import reserve_sockets
+from workloads.draws import Pair, steady_cohort
+from workloads.model import Mix
+
+USUAL_LIMIT_S = 175.0
+_HARD_LIMIT_S = 3600.0
+_MIN_BACKLOG = 24
+# vLLM's largest default, which bounds the start while the real ceiling is unknown.
+_ASSUMED_MAX_NUM_SEQS = 1024
+
+
+@dataclass(frozen=True)
+class StopRule:
+    """Stop once the window is this long, and the interval this tight (as a share of μ)."""
+
+    lifetimes: float
+    window_s: float
+    precision: float
+    # If given, these replace the rule.
+    duration_s: float | None = None
+    requests: int | None = None
+
+
+PILOT = StopRule(lifetimes=MIN_LIFETIMES + 0.1, window_s=6, precision=math.inf)
+
+
+def measurement(
+    precision: float, duration_s: float | None = None, requests: int | None = None
+) -> StopRule:
+    return StopRule(3, 10, precision, duration_s, requests)
+
+
+def cohort_for(bench: Bench, mix: Mix) -> list[Pair]:
+    """What the next stage should start with to be in a saturated server's steady state."""
+    capacity = bench.run.server.capacity
+    count = round(_decoding(mix, capacity) * capacity.engines)
+    return steady_cohort(mix, count, (bench.run.settings.seed, len(bench.run.stages), 2))
+
+
+async def saturate(
+    bench: Bench,
+    purpose: Purpose,
+    workload: int,
+    phase: int,
+    rule: StopRule,
+    prediction: Prediction | None = None,
+) -> StageFindings:
+    named = bench.run.workloads[workload]
+    mix = named.phases[phase]
+    backlog = _backlog(mix, bench.run.server.capacity)
+    cohort = cohort_for(bench, mix)
+    if rule.requests:
+        cohort = cohort[: rule.requests // 2]
+    reserve_sockets(len(cohort) + backlog)
+    requests = rule.requests and rule.requests - len(cohort)
+    load = Load(backlog=backlog, requests=requests)
+    stage = Stage(purpose=purpose, load=load, workload=workload, phase=phase, prediction=prediction)
+    label = f"{'Pilot' if purpose == 'pilot' else 'Measuring μ'} for {named.name}"
+    if len(named.phases) > 1:
+        label += f", phase {phase + 1}"
+    number = await bench.run_stage(label, stage, _Planner(stage, mix, rule), [mix], cohort)
+    return examine(load_run(bench.writer.folder).stages[number])
+
+
+def _decoding(mix: Mix, capacity: Capacity) -> float:
+    if not (capacity.kv_tokens and capacity.full_attention) and not capacity.max_num_seqs:
+        return 0
+    return min(decoding_requests(mix, capacity), capacity.max_num_seqs or _ASSUMED_MAX_NUM_SEQS)
+
+
+def _backlog(mix: Mix, capacity: Capacity) -> int:
+    """Enough to outlast a wave of completions, and the several steps it takes to replace them."""
+    admitted_in_a_step = min(
+        (capacity.token_budget or 2048) / mix.moment(prompt=1),
+        (capacity.max_num_seqs or _ASSUMED_MAX_NUM_SEQS) / mix.moment(output=1),
+    )
+    decoding = _decoding(mix, capacity) or 256
+    return round(capacity.engines * (max(_MIN_BACKLOG, decoding / 2) + 6 * admitted_in_a_step))
+
+
+class _Planner:
+    def __init__(self, stage: Stage, mix: Mix, rule: StopRule) -> None:
+        self._stage, self._mix, self._rule = stage, mix, rule
+        self._checked_s = 0.0
+        self._end_s = USUAL_LIMIT_S
+
+    def __call__(self, rows: list[ClientRow]) -> Plan:
+        elapsed_s = rows[-1].time_s - rows[0].time_s
+        if self._rule.requests:
+            return Plan()
+        if self._rule.duration_s:
+            self._end_s = self._rule.duration_s
+        elif elapsed_s >= min(self._checked_s + 1, self._end_s):
+            self._checked_s = elapsed_s
+            rate = service_rate(pd.DataFrame(rows), self._stage, self._mix)
+            self._end_s = min(elapsed_s + self._left_s(rate, elapsed_s), _HARD_LIMIT_S)
+        return Plan(self._end_s - elapsed_s, CANCEL if elapsed_s >= self._end_s else b"")
+
+    def _left_s(self, rate: ServiceRate | None, elapsed_s: float) -> float:
+        if rate is None:
+            return max(USUAL_LIMIT_S - elapsed_s, 10)
+        rule = self._rule
+        wanted_s = max(rule.lifetimes * rate.lifetime_s, rule.window_s)
+        if rate.window_s >= wanted_s:  # Errors fall as the square root of the time, or faster.
+            wanted_s = rate.window_s * (rate.half_width / rate.mu / rule.precision) ** 2
+        left_s = min(wanted_s - rate.window_s, USUAL_LIMIT_S - elapsed_s)
+        return max(left_s, PILOT.lifetimes * rate.lifetime_s - rate.window_s)

@@ -1,0 +1,64 @@
+"""The stability sweep: Poisson arrivals at rates below and above μ."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from analysis.measure.stability import stability
+from analysis.run.schema import ClientRow, Load, Stage
+from harness.experiments.bench import Bench, Plan
+from harness.experiments.saturate import cohort_for
+from harness.load.job import CANCEL, FINISH
+from workloads.model import Workload
+
+# A window needs this many service times for a 30% overload to stand out from chance.
+_WINDOW_REQUESTS = 350
+_WINDOW_LIFETIMES = 3
+_MIN_WINDOW_S = 10.0
+# An unclear stage is extended by half its window, at most this many times.
+_EXTENSIONS = 4
+
+
+def window_s(mu: float, lifetime_s: float) -> float:
+    return max(_WINDOW_REQUESTS / mu, _WINDOW_LIFETIMES * lifetime_s, _MIN_WINDOW_S)
+
+
+async def sweep(
+    bench: Bench,
+    workload: int,
+    mu: float,
+    lifetime_s: float,
+    loads: Sequence[float],
+    duration_s: float | None,
+) -> None:
+    named: Workload = bench.run.workloads[workload]
+    mix = named.blended()
+    for load in loads:
+        rate = load * mu
+        stage = Stage(purpose="sweep", load=Load(rate=rate), workload=workload, settle_s=lifetime_s)
+        # From cold, an overloaded server would spend lifetimes filling up before it queued.
+        cohort = cohort_for(bench, mix) if load > 1 else []
+        window = duration_s or window_s(mu, lifetime_s)
+        planner = _Planner(stage, window, 0 if duration_s else _EXTENSIONS)
+        label = f"Sweep of {named.name} at {load:g} μ ({rate:.3g} req/s)"
+        await bench.run_stage(label, stage, planner, [mix], cohort)
+
+
+class _Planner:
+    def __init__(self, stage: Stage, window: float, extensions: int) -> None:
+        self._stage, self._window, self._extensions = stage, window, extensions
+        self._end_s = stage.settle_s + window
+        self._order = b""
+
+    def __call__(self, rows: list[ClientRow]) -> Plan:
+        elapsed_s = rows[-1].time_s - rows[0].time_s
+        if elapsed_s >= self._end_s and not self._order:
+            result = stability(pd.DataFrame(rows), self._stage)
+            trend = result.trend if result else "unclear"
+            if trend == "unclear" and self._extensions:
+                self._extensions -= 1
+                self._end_s += self._window / 2
+            else:
+                # A bounded queue is worth draining, for whole latencies. A growing one has none.
+                self._order = FINISH if trend == "bounded" else CANCEL
+        return Plan(self._end_s - elapsed_s, self._order)

@@ -1,0 +1,90 @@
+"""Connections for token streams: as many as are asked for, and no request ever sent twice."""
+
+import asyncio
+import ssl
+from collections import deque
+from time import monotonic
+from typing import cast
+from urllib.parse import urlsplit
+
+from harness.load.stream import Stream
+
+# A request that races the server's closing of an idle socket may or may not have been run. So
+# instead of retrying, use no socket that has been idle for longer than any server allows.
+REUSE_WITHIN_S = 0.04
+USABLE_WITHIN_S = 0.08
+
+
+class Connection(asyncio.Protocol):
+    __slots__ = ("idle_since", "stream", "transport")
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.stream: Stream | None = None
+        self.idle_since = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        if self.stream is not None:
+            self.stream.feed(data)
+        else:
+            self.transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.stream is not None:
+            self.stream.close(f"the connection was lost: {exc or 'closed by the server'}")
+
+    def fresh(self, within_s: float) -> bool:
+        return monotonic() - self.idle_since < within_s and not self.transport.is_closing()
+
+
+class Pool:
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        secure = parts.scheme == "https"
+        self._name = parts.hostname or ""
+        self._address = self._name
+        self._port = parts.port or (443 if secure else 80)
+        self._tls = ssl.create_default_context() if secure else None
+        self._idle: deque[Connection] = deque()
+        self.handshake_s = 0.0
+
+    async def prepare(self) -> None:
+        """Look the host up once, and learn how long a handshake takes."""
+        began = monotonic()
+        connection = await self.connect()
+        self.handshake_s = monotonic() - began
+        self._address = connection.transport.get_extra_info("peername")[0]
+        self.release(connection, reusable=True)
+
+    async def connect(self) -> Connection:
+        _, connection = await asyncio.get_running_loop().create_connection(
+            Connection,
+            self._address,
+            self._port,
+            ssl=self._tls,
+            server_hostname=self._name if self._tls else None,
+        )
+        connection.idle_since = monotonic()
+        return connection
+
+    def take(self) -> Connection | None:
+        while self._idle:
+            if (connection := self._idle.pop()).fresh(REUSE_WITHIN_S):
+                return connection
+            connection.transport.abort()
+        return None
+
+    def release(self, connection: Connection, *, reusable: bool) -> None:
+        connection.stream = None
+        if reusable:
+            connection.idle_since = monotonic()
+            self._idle.append(connection)
+        else:
+            connection.transport.abort()
+
+    def close_stale(self) -> None:
+        while self._idle and not self._idle[0].fresh(REUSE_WITHIN_S):
+            self._idle.popleft().transport.abort()

@@ -1,0 +1,192 @@
+"""Send a job's requests: on a schedule, so many at a time, or to hold a backlog."""
+
+import asyncio
+import errno
+import math
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, islice
+from time import monotonic
+
+from harness.load.connections import USABLE_WITHIN_S, Connection, Pool
+from harness.load.encoder import Encoder
+from harness.load.job import Job
+from harness.load.ledger import Ledger, Request
+from harness.load.stream import Stream
+from workloads.arrivals import arrival_times
+from workloads.draws import Pair, draw, draw_phases
+
+# A scheduled request gets its connection this long before it is due, so no handshake is timed.
+_LEAD_S = 0.02
+_TIMER_S = 0.001  # uvloop's resolution.
+_BURST = 16  # Requests opened in a row before the streams get a turn.
+_PAUSE_AFTER_FAILURE_S = 0.1
+_OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
+
+
+class Driver:
+    def __init__(self, job: Job) -> None:
+        self.ledger = Ledger(job)
+        self.pool = Pool(job.target.url)
+        self.done = asyncio.Event()
+        self._job, self._load = job, job.load
+        self._loop = asyncio.get_running_loop()
+        longest = max([mix.longest for mix in job.phases] + [s for s, _ in job.cohort])
+        self._encoder = Encoder(job.target, longest, job.engine)
+        self._lengths = _lengths(job)
+        self._sending = True
+        self._ramping = True
+        self._connecting: set[asyncio.Task[None]] = set()
+
+    async def send_all(self) -> None:
+        try:
+            await self.pool.prepare()
+        except OSError as error:
+            self._fail(self.ledger.open(*next(self._lengths), None), error)
+            self.finish()
+        for _ in self._job.cohort:
+            self._open_next(None)
+            await asyncio.sleep(0)
+        if not self._sending:
+            return
+        if self._load.rate:
+            await self._pace(self._load.rate)
+            self.finish()
+            return
+        if self._load.duration_s:
+            self._loop.call_later(self._load.duration_s, self.finish)
+        while self._has_room():
+            self._open_next(None)
+            if self.ledger.opened % _BURST == 0:
+                await asyncio.sleep(_TIMER_S)
+        self._ramping = False
+
+    def finish(self) -> None:
+        self._sending = False
+        if not self.ledger.outstanding:
+            self.done.set()
+
+    def cancel(self) -> None:
+        self._sending = False
+        for task in self._connecting:
+            task.cancel()
+        for request in list(self.ledger.outstanding.values()):
+            if request.connection:
+                self.pool.release(request.connection, reusable=False)
+            if request.sent or (request.due or math.inf) < monotonic():
+                self.ledger.close(request, "cancelled")
+            else:
+                self.ledger.forget(request)
+        self.done.set()
+
+    async def _pace(self, rate: float) -> None:
+        """Due times are absolute, so lateness never accumulates and is never hidden."""
+        lead_s = _LEAD_S + self.pool.handshake_s
+        times = arrival_times(rate, self._load.arrival_cv, (*self._job.seed, 1))
+        first = next(times)  # Loads the generator before the clock starts.
+        began = monotonic() + lead_s
+        for offset in chain([first], times):
+            if offset >= (self._load.duration_s or math.inf) or not self._sending:
+                return
+            wait_s = began + offset - lead_s - monotonic()
+            if wait_s >= _TIMER_S or self.ledger.opened % _BURST == 0:
+                await asyncio.sleep(max(wait_s, 0))
+            self._open_next(began + offset)
+
+    def _has_room(self) -> bool:
+        if not self._sending or self._load.rate:
+            return False
+        if self._load.backlog:
+            return self.ledger.unstarted < self._load.backlog
+        return len(self.ledger.outstanding) < (self._load.concurrency or 0)
+
+    def _refill(self) -> None:
+        if not self._ramping and self._has_room():
+            self._open_next(None)
+
+    def _open_next(self, due: float | None) -> None:
+        if not self._sending:
+            return
+        prompt, output = next(self._lengths)
+        request = self.ledger.open(self._encoder.sendable(prompt), output, due)
+        if self.ledger.opened - len(self._job.cohort) == self._load.requests:
+            self._sending = False
+        self._dispatch(request, self._encoder.encode(request.prompt_tokens, output))
+
+    def _dispatch(self, request: Request, payload: bytes) -> None:
+        if connection := self.pool.take():
+            self._send_when_due(request, payload, connection)
+        else:
+            task = self._loop.create_task(self._connect(request, payload))
+            self._connecting.add(task)
+            task.add_done_callback(self._connecting.discard)
+
+    async def _connect(self, request: Request, payload: bytes) -> None:
+        try:
+            connection = await self.pool.connect()
+            if connection.transport.is_closing():
+                raise ConnectionResetError("the server closed the connection at once")
+        except OSError as error:
+            self._fail(request, error)
+        else:
+            self._send_when_due(request, payload, connection)
+
+    def _send_when_due(self, request: Request, payload: bytes, connection: Connection) -> None:
+        if self.done.is_set():
+            return
+        if request.due and (wait_s := request.due - monotonic()) > 0:
+            self._loop.call_later(
+                max(wait_s, _TIMER_S), self._send_when_due, request, payload, connection
+            )
+        elif connection.fresh(USABLE_WITHIN_S):
+            request.connection = connection
+            request.stream = connection.stream = Stream(
+                partial(self._started, request), partial(self._ended, request)
+            )
+            self.ledger.send(request)
+            connection.transport.write(payload)
+        else:
+            self.pool.release(connection, reusable=False)
+            self._dispatch(request, payload)
+
+    def _started(self, request: Request) -> None:
+        self.ledger.start(request)
+        if self._load.backlog:
+            self._refill()
+
+    def _ended(self, request: Request) -> None:
+        assert request.stream
+        assert request.connection
+        error = request.stream.error
+        self.pool.release(request.connection, reusable=request.stream.keep_alive and not error)
+        self._close(request, error)
+
+    def _fail(self, request: Request, error: OSError) -> None:
+        if error.errno in _OUT_OF_SOCKETS:
+            self.ledger.fault = (
+                f"it ran out of sockets with {len(self.ledger.outstanding):,} requests outstanding "
+                "(raise the hard limit of `ulimit -n`)"
+            )
+        self._close(request, f"cannot connect: {error}")
+
+    def _close(self, request: Request, error: str) -> None:
+        self.ledger.close(request, "failed" if error else "ok", error)
+        if not self._sending:
+            self.finish()
+        elif error:
+            self._loop.call_later(_PAUSE_AFTER_FAILURE_S, self._refill)
+        else:
+            self._refill()
+
+
+def _lengths(job: Job) -> Iterator[Pair]:
+    load, seed = job.load, (*job.seed, 0)
+    if not job.phases:
+        return iter(job.cohort)
+    if load.backlog:
+        rest = draw(job.phases[0], seed, evenly=True)
+    else:
+        expected = load.requests or round((load.rate or 0) * (load.duration_s or 0))
+        rest = draw_phases(job.phases, expected, seed)
+    # The first draw is slow, so make it before the clock starts.
+    return chain(job.cohort, list(islice(rest, 1)), rest)

@@ -1,0 +1,148 @@
+"""The load worker's accounts: each request's outcome, and running totals of work."""
+
+from dataclasses import dataclass
+from time import monotonic, process_time
+
+from analysis.run.schema import ClientRow, RequestRow
+from harness.load.connections import Connection
+from harness.load.job import Job, Update
+from harness.load.stream import Stream
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    number: int
+    prompt_tokens: int
+    output_tokens: int
+    # None in a closed loop, where a request is due when it is sent.
+    due: float | None
+    sent: float | None = None
+    stream: Stream | None = None
+    connection: Connection | None = None
+
+
+class Ledger:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.outstanding: dict[int, Request] = {}
+        self.opened = self.unstarted = 0
+        self.fault = ""
+        self._cohort_unstarted = len(job.cohort)
+        self._sent = self._never_sent = self._ok = self._failed = self._prompt_tokens = 0
+        self._output_tokens = self._context_tokens = 0.0
+        self._ok_tokens = self._ok_chunks = 0
+        self._rows: list[RequestRow] = []
+        self._times = bytearray()
+        self._cpu_before_s = process_time()
+        self._heard_at = monotonic()
+
+    def open(self, prompt_tokens: int, output_tokens: int, due: float | None) -> Request:
+        request = Request(self.opened, prompt_tokens, output_tokens, due)
+        self.outstanding[request.number] = request
+        self.opened += 1
+        self.unstarted += 1
+        return request
+
+    def send(self, request: Request) -> None:
+        request.sent = monotonic()
+        self._sent += 1
+
+    def start(self, request: Request) -> None:
+        self._prompt_tokens += request.prompt_tokens
+        self._leave_queue(request)
+
+    def close(self, request: Request, status: str, error: str = "") -> None:
+        del self.outstanding[request.number]
+        now, stream = monotonic(), request.stream
+        times = stream.times if stream else ()
+        usage = stream.usage if stream and status == "ok" else None
+        if stream and times:
+            self._times += stream.times
+        else:
+            self._leave_queue(request)
+        if usage:
+            self._ok += 1
+            self._ok_tokens += usage.completion_tokens
+            self._ok_chunks += len(times)
+        self._failed += status == "failed"
+        tokens = usage.completion_tokens if usage else len(times) * self._tokens_per_chunk()
+        self._output_tokens += tokens
+        self._context_tokens += _context(request, tokens)
+        if key := self._job.target.api_key:
+            error = error.replace(key, "[key]")
+        self._rows.append(
+            RequestRow(
+                request.number,
+                status,
+                self._stamp(request.due or request.sent or now),
+                self._stamp(request.sent) if request.sent else None,
+                self._stamp(times[0]) if times else None,
+                self._stamp(times[-1]) if times else None,
+                self._stamp(now),
+                request.prompt_tokens,
+                request.output_tokens,
+                usage.prompt_tokens if usage else None,
+                usage.completion_tokens if usage else None,
+                len(times),
+                error[:500],
+            )
+        )
+
+    def forget(self, request: Request) -> None:
+        """Drop a request that was being made ready, and was not yet due."""
+        del self.outstanding[request.number]
+        self._leave_queue(request)
+
+    def update(self, lag_s: float) -> Update:
+        output, context = self._output_tokens, self._context_tokens
+        # Only saturation needs the streams in flight counted, and it has no schedule to disturb.
+        if self._job.load.backlog:
+            per_chunk = self._tokens_per_chunk()
+            for request in self.outstanding.values():
+                if request.stream:
+                    tokens = min(len(request.stream.times) * per_chunk, request.output_tokens)
+                    output += tokens
+                    context += _context(request, tokens)
+        unsent = self.opened - self._sent - self._never_sent
+        row = ClientRow(
+            self._stamp(monotonic()),
+            self._sent,
+            len(self.outstanding) - unsent,
+            self.unstarted - unsent,
+            self._cohort_unstarted,
+            self._ok,
+            self._failed,
+            self._prompt_tokens,
+            round(output, 1),
+            round(context, 1),
+            round(lag_s, 6),
+            round(process_time() - self._cpu_before_s, 4),
+        )
+        update = Update(row, self._rows, bytes(self._times), self.fault, self._silence_s())
+        self._rows, self._times = [], bytearray()
+        return update
+
+    def _silence_s(self) -> float:
+        now = monotonic()
+        if self._rows or not self.outstanding:
+            self._heard_at = now
+        elif now - self._heard_at > 1:
+            streams = (request.stream for request in self.outstanding.values())
+            latest = (stream.times[-1] for stream in streams if stream and stream.times)
+            self._heard_at = max(self._heard_at, max(latest, default=0))
+        return now - self._heard_at
+
+    def _leave_queue(self, request: Request) -> None:
+        self.unstarted -= 1
+        self._never_sent += request.sent is None
+        self._cohort_unstarted -= request.number < len(self._job.cohort)
+
+    def _tokens_per_chunk(self) -> float:
+        return self._ok_tokens / self._ok_chunks if self._ok_chunks else 1.0
+
+    def _stamp(self, moment: float) -> float:
+        return round(moment - self._job.origin, 6)
+
+
+def _context(request: Request, tokens: float) -> float:
+    return tokens * (request.prompt_tokens + (tokens + 1) / 2)

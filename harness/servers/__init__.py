@@ -1,0 +1,1 @@
+"""Discovering and launching vLLM."""

@@ -1,0 +1,67 @@
+"""Read a /metrics page: old and new names, Prometheus text and OpenMetrics, every engine."""
+
+import math
+import re
+from collections import defaultdict
+from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from analysis.run.schema import ServerRow
+
+# Where a release exports both names, the later one here wins.
+_COLUMNS = {
+    "num_requests_waiting": "waiting",
+    "num_requests_running": "running",
+    "gpu_cache_usage_perc": "kv_usage",
+    "kv_cache_usage_perc": "kv_usage",
+    "num_preemptions_total": "preemptions",
+    "iteration_tokens_total_count": "steps",
+    "gpu_prefix_cache_queries_total": "cache_queries",
+    "prefix_cache_queries_total": "cache_queries",
+    "gpu_prefix_cache_hits_total": "cache_hits",
+    "prefix_cache_hits_total": "cache_hits",
+    "prompt_tokens_total": "prompt_tokens",
+    "generation_tokens_total": "output_tokens",
+}
+
+
+def _samples(page: str, *names: str) -> list[Any]:
+    # A page is mostly histograms that we do not need, and the parser is slow.
+    lines = re.findall(rf"^vllm:(?:{'|'.join(names)})[{{ ].*\n?", page, re.MULTILINE)
+    families = text_string_to_metric_families("".join(lines))
+    return [sample for family in families for sample in family.samples]
+
+
+def engine_rows(page: str, time_s: float) -> list[ServerRow]:
+    """A row for each engine. Raises ValueError if the page cannot be parsed."""
+    engines: dict[int, dict[str, float]] = defaultdict(dict)
+    for sample in _samples(page, *_COLUMNS):
+        if math.isfinite(sample.value):
+            name = sample.name.removeprefix("vllm:")
+            engines[int(sample.labels.get("engine", 0))][name] = sample.value
+    return [
+        ServerRow(
+            time_s, engine, **{_COLUMNS[name]: seen[name] for name in _COLUMNS if name in seen}
+        )
+        for engine, seen in sorted(engines.items())
+    ]
+
+
+def cache_facts(page: str, engines: int) -> dict[str, Any]:
+    """The fields of Capacity that `cache_config_info` settles."""
+    samples = _samples(page, "cache_config_info")
+    labels = {k: v for k, v in samples[0].labels.items() if v != "None"} if samples else {}
+    if "block_size" not in labels:
+        return {}
+    block = int(labels["block_size"])
+    facts: dict[str, Any] = {
+        "block_size": block,
+        "full_attention": not labels.keys() & {"sliding_window", "mamba_block_size"}
+        and labels.get("is_attention_free") != "True",
+    }
+    # num_gpu_blocks is the sum over engines. Each keeps one null block that holds nothing.
+    tokens = int(labels.get("num_gpu_blocks", 0)) // engines * block
+    if tokens := int(labels.get("kv_cache_size_tokens", tokens)):
+        facts["kv_tokens"] = tokens - block
+    return facts
