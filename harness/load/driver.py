@@ -8,6 +8,7 @@ from functools import partial
 from itertools import chain, islice
 from time import monotonic
 
+from harness.load.alarms import Alarms
 from harness.load.connections import USABLE_WITHIN_S, Connection, Pool
 from harness.load.encoder import Encoder
 from harness.load.job import Job
@@ -31,6 +32,7 @@ class Driver:
         self.done = asyncio.Event()
         self._job, self._load = job, job.load
         self._loop = asyncio.get_running_loop()
+        self._alarms = Alarms()
         longest = max([mix.longest for mix in job.phases] + [s for s, _ in job.cohort])
         self._encoder = Encoder(job.target, longest, job.engine)
         self._lengths = _lengths(job)
@@ -134,10 +136,9 @@ class Driver:
     def _send_when_due(self, request: Request, payload: bytes, connection: Connection) -> None:
         if self.done.is_set():
             return
-        if request.due and (wait_s := request.due - monotonic()) > 0:
-            self._loop.call_later(
-                max(wait_s, _TIMER_S), self._send_when_due, request, payload, connection
-            )
+        if request.due and request.due > monotonic():
+            again = partial(self._send_when_due, request, payload, connection)
+            self._alarms.call_at(request.due, again)
         elif connection.fresh(USABLE_WITHIN_S):
             request.connection = connection
             request.stream = connection.stream = Stream(
