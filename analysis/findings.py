@@ -50,7 +50,7 @@ class Row:
 class SweepPoint:
     workload: str
     rate: float
-    mu: float | None
+    mu: float
     stage: StageFindings
     doubts: list[Doubt]
     # None between μ(1 − δ) and μ, where the theory says nothing.
@@ -162,10 +162,10 @@ def _row(run: Run, index: int, stages: list[StageFindings]) -> Row:
 def _judged(row: Row, prediction: Prediction, tolerance: float) -> Row:
     assert row.mu_measured
     assert row.mu_interval
+    low, high = row.mu_interval
     row = replace(row, prediction=prediction, gap=prediction.mu_predicted / row.mu_measured - 1)
     if any(doubt.fatal for doubt in row.doubts):
         return row
-    low, high = row.mu_interval
     least, most = (prediction.mu_predicted / (1 + sign * tolerance) for sign in (1, -1))
     if least <= low and high <= most:
         return replace(row, verdict="pass")
@@ -188,21 +188,29 @@ def _no_prediction(run: Run) -> Doubt:
 
 
 def _point(row: Row, found: StageFindings) -> SweepPoint:
-    rate, result = found.data.stage.load.rate or 0.0, found.stability
-    point = SweepPoint(row.workload, rate, row.mu_measured, found, found.doubts)
-    if not found.valid or row.mu_interval is None or row.mu_measured is None:
+    """Each phase is swept by itself, against its own μ."""
+    run, stage, result = found.data.run, found.data.stage, found.stability
+    measured = row.stages[stage.phase or 0]
+    assert measured.rate
+    mu, error = measured.rate.mu, measured.rate.half_width
+    point = SweepPoint(run.name_of(stage), stage.load.rate or 0.0, mu, found, found.doubts)
+    if not found.valid:
         return point
     if result:
         # Judge the arrivals that chance really sent, not their nominal rate.
-        point = replace(point, expected_growth=max(0.0, result.arrival_rate - row.mu_measured))
+        growth = max(0.0, result.arrival_rate - mu)
+        point = replace(point, expected_growth=growth)
         delta = row.prediction.delta if row.prediction else 0.0
-        if result.arrival_rate > row.mu_interval[1]:
+        if result.arrival_rate > mu + error:
             point = replace(point, expected="growing")
-        elif result.arrival_rate < row.mu_interval[0] * (1 - delta):
+        elif result.arrival_rate < (mu - error) * (1 - delta):
             point = replace(point, expected="bounded")
         if result.trend != "unclear" or point.expected is None:
-            agrees = point.expected in (None, result.trend)
-            return replace(point, verdict="pass" if agrees else "fail")
+            near = abs(result.growth - growth) <= result.half_width + run.settings.tolerance * mu
+            wrong_way = {point.expected, result.trend} == {"bounded", "growing"}
+            # Growth too slow for the test to tell from none is no contradiction.
+            wrong_way &= not result.interval[0] <= growth <= result.interval[1]
+            return replace(point, verdict="pass" if near and not wrong_way else "fail")
     message = (
         "The queue was shown to be neither bounded nor growing. Raise --sweep-duration, or choose "
         "--loads further from 1."

@@ -16,8 +16,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from workloads.presets import PAPER_MIXES
-
 KVGAUGE = str(Path(sys.executable).with_name("kvgauge"))
 RUNS, REFERENCE = Path("results/study"), Path("results/reference")
 PAPER = "--virtual-gpu a100-40gb --max-num-batched-tokens 512"
@@ -121,7 +119,8 @@ def coverage() -> Iterator[tuple[str, bool]]:
     errors = [run["mu_measured"] / truth - 1 for run in runs]
     yield (
         f"coverage: {covered} of {len(runs)} intervals hold {truth:.2f}; mean half-width "
-        f"{width:.2%}; error {sum(errors) / len(errors):+.2%} mean, {max(errors, key=abs):+.2%} worst",
+        f"{width:.2%}; error {sum(errors) / len(errors):+.2%} mean, "
+        f"{max(errors, key=abs):+.2%} worst",
         long["valid"] and covered >= 17,
     )
 

@@ -18,9 +18,10 @@ def draw(mix: Mix, seed: Sequence[int], *, evenly: bool = False) -> Iterator[Pai
 
     That suits a measurement of capacity. It flatters queues, so latency needs independent draws.
     """
-    points = _sobol(3, seed) if evenly else partial(np.random.default_rng(seed).random, (_BLOCK, 3))
+    sobol, generator = _sobol(3, seed) if evenly else None, np.random.default_rng(seed)
     while True:
-        prompts, outputs = _lengths(mix, points(), size_biased=False)
+        points = sobol() if sobol else generator.random((_BLOCK, 3))
+        prompts, outputs = _lengths(mix, points, size_biased=False)
         yield from zip(prompts.tolist(), outputs.tolist(), strict=True)
 
 

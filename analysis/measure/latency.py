@@ -51,7 +51,9 @@ def measured_requests(data: StageData) -> pd.DataFrame:
     """The workload's own requests that did not fail: no cohort, and none sent while settling."""
     requests, stage = data.requests, data.stage
     settled = requests.scheduled_s >= requests.scheduled_s.min() + stage.settle_s
-    return requests[settled & (requests.request >= stage.cohort) & (requests.status != "failed")]
+    own = (requests.request >= stage.cohort) & (requests.status != "failed")
+    measured: pd.DataFrame = requests[settled & own]
+    return measured
 
 
 def time_to_first_token(requests: pd.DataFrame) -> "pd.Series[float]":

@@ -9,6 +9,7 @@ from analysis.run.schema import Capacity, Limit
 from analysis.theory.bounds import usable_kv_tokens
 
 _FULL = 0.85
+_NEARLY_FULL = 0.93
 _BACKLOGGED_SHARE = 0.8
 
 
@@ -37,15 +38,19 @@ def bottleneck(data: StageData, rate: ServiceRate, capacity: Capacity) -> Bottle
     use: dict[Limit, float] = {}
     if seen.kv_usage.notna().any():
         use["kv_cache"] = seen.kv_usage.mean()
-        if capacity.kv_tokens:
-            mix = data.run.mix_of(data.stage)
-            use["kv_cache"] *= capacity.kv_tokens / usable_kv_tokens(mix, capacity)
+    prompt_fits = True
+    if capacity.kv_tokens and use:
+        usable = usable_kv_tokens(data.run.mix_of(data.stage), capacity) / capacity.kv_tokens
+        # A cache is full, however much is free, if the waiting prompt does not fit in the rest.
+        prompt_fits = 1 - use["kv_cache"] > 2 * (1 - usable)
+        use["kv_cache"] = max(use["kv_cache"] / usable, 0 if prompt_fits else _FULL)
     if capacity.token_budget and step_s:
         tokens = computed_tokens_a_second(data, rate) * step_s / capacity.engines
         use["token_budget"] = tokens / capacity.token_budget
     ceiling = capacity.max_num_seqs or int(seen.running.max())
     # With no stated ceiling, a flat top shows one only if nothing else explains the queue.
-    if capacity.max_num_seqs or ("token_budget" in use and max(use.values()) < 0.93):
+    unexplained = prompt_fits and "token_budget" in use and max(use.values()) < _NEARLY_FULL
+    if capacity.max_num_seqs or unexplained:
         use["max_num_seqs"] = seen.running.mean() / max(ceiling, 1)
     if max(use.values(), default=0) < _FULL:
         return Bottleneck("unknown", True, step_s)

@@ -35,11 +35,12 @@ Kind = Literal[
 _MAX_FAILED_SHARE = 0.01
 _MAX_TOKEN_ERROR = 0.02
 _LATE_S = 0.01
+_COUNTERS = ["output_tokens", "prompt_tokens", "cache_queries", "cache_hits"]
 
 _ENDINGS: dict[Kind, str] = {
     "interrupted": "The run was stopped before it finished. What was measured is kept.",
     "server_died": "The server died in mid-run ({}). See its log, restart it and run again.",
-    "failing": "Most requests were failing ({}), so the run was stopped. Mend that and run again.",
+    "failing": "Requests kept failing ({}), so the run was stopped. Mend that and run again.",
     "stalled": "The server sent nothing for {}, so the run was stopped. Check that it is not "
     "hung, or raise --stall-timeout.",
     "client_failed": "The load generator could not go on: {}.",
@@ -118,7 +119,7 @@ def _server(data: StageData) -> Iterator[Doubt]:
     if missed := len(data.server) - len(data.scrapes):
         message = f"{missed:,} scrapes of /metrics failed, leaving gaps in the queue and KV series."
         yield Doubt("scrape_gaps", message, fatal=False)
-    counters = data.scrapes.groupby("engine")[["output_tokens", "prompt_tokens", "cache_hits"]]
+    counters = data.scrapes.groupby("engine")[_COUNTERS]
     if (counters.diff() < 0).any(axis=None):
         yield Doubt(
             "restart",
@@ -153,7 +154,9 @@ def _accounts(data: StageData, served: "pd.Series[float]") -> Iterator[Doubt]:
             f"/metrics counted {served.output_tokens:,.0f} of the {received:,.0f} tokens that we "
             "received, so it describes only part of what serves this URL. Aim at one server.",
         )
-    planned_hits = data.run.template_tokens * len(requests)
+    # Older releases count it when a preempted request asks for, and finds, its own blocks.
+    asked_again = max(0, served.cache_queries - served.prompt_tokens)
+    planned_hits = data.run.template_tokens * len(requests) + asked_again
     if served.cache_hits - planned_hits > _MAX_TOKEN_ERROR * sent_prompt:
         yield Doubt(
             "cache_hits",

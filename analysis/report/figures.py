@@ -48,13 +48,15 @@ def plots(findings: Findings) -> Iterator[Plot]:
     saturated = [each for each in loaded if each.data.stage.purpose == "saturate"]
     if any(row.prediction for row in findings.rows):
         yield _rates(findings)
-    for index, workload in enumerate(findings.run.workloads, 1):
-        own = [each for each in loaded if each.data.stage.workload == index - 1]
-        if paced := [each for each in own if each.data.stage.purpose != "saturate"]:
-            yield _timelines(f"queue-{index}", f"Queue and KV use: {workload.name}", paced)
-            yield _waits(f"waiting-{index}", f"Waiting time: {workload.name}", paced)
-        if points := [p for p in findings.sweep if any(p.stage is each for each in own)]:
-            yield _latency(f"latency-{index}", f"Latency against load: {workload.name}", points)
+    paced: dict[str, list[StageFindings]] = {}
+    for each in loaded:
+        if each.data.stage.purpose != "saturate":
+            paced.setdefault(findings.run.name_of(each.data.stage), []).append(each)
+    for index, (name, own) in enumerate(paced.items(), 1):
+        yield _timelines(f"queue-{index}", f"Queue and KV use: {name}", own)
+        yield _waits(f"waiting-{index}", f"Waiting time: {name}", own)
+        if points := [point for point in findings.sweep if point.workload == name]:
+            yield _latency(f"latency-{index}", f"Latency against load: {name}", points)
     if saturated:
         yield _timelines("saturated", "While μ was measured", saturated)
     if saturated or loaded:
@@ -74,9 +76,7 @@ def _label(found: StageFindings) -> str:
         return f"{number(stage.load.rate, 3)} req/s"
     if stage.load.concurrency:
         return f"{stage.load.concurrency:,} at a time"
-    workload = found.data.run.workloads[stage.workload or 0]
-    phase = f", phase {(stage.phase or 0) + 1}" if len(workload.phases) > 1 else ""
-    return _short(workload.name) + phase
+    return _short(found.data.run.name_of(stage))
 
 
 def _short(name: str) -> str:
@@ -130,7 +130,7 @@ def _timelines(name: str, title: str, stages: Sequence[StageFindings]) -> Plot:
         place = index // columns * 2 * columns + index % columns
         _timeline(cells[place], cells[place + columns], found)
     for axes in cells:
-        axes.set_visible(axes.has_data())
+        axes.set_visible(axes.has_data() or bool(axes.get_xlabel()))
     cells[0].set_ylabel("requests waiting")
     cells[columns].set_ylabel("KV cache in use")
     figure.legend(*cells[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
@@ -142,12 +142,18 @@ def _timelines(name: str, title: str, stages: Sequence[StageFindings]) -> Plot:
 def _timeline(queue: Axes, cache: Axes, found: StageFindings) -> None:
     client, server = found.data.client, found.data.server
     zero = client.time_s.min()
+    # Cutting requests off empties the queue, which is no part of the result.
+    requests = found.data.requests
+    if (cut_s := requests.end_s[requests.status == "cancelled"].min()) > zero:
+        client, server = client[client.time_s < cut_s], server[server.time_s < cut_s]
     _line(queue, client.time_s - zero, client.unstarted, "#a9c7e4", "no token yet (client)")
     scrapes = server.groupby("time_s")  # A failed scrape is NaN, and so a gap in the line.
     if len(server):
         waiting, usage = scrapes.waiting.sum(min_count=1), scrapes.kv_usage.mean()
         _line(queue, waiting.index - zero, waiting, "C0", "waiting (server)")
         _line(cache, usage.index - zero, usage, "C2")
+    else:
+        cache.text(0.5, 0.5, "no /metrics", ha="center", color=_GREY, transform=cache.transAxes)
     if window := found.stability or found.rate:
         for axes in (queue, cache):
             axes.axvspan(window.start_s - zero, window.end_s - zero, color="#f1f1f1", zorder=0)
@@ -180,7 +186,7 @@ def _latency(name: str, title: str, points: Sequence[SweepPoint]) -> Plot:
         for share in ("p50", "p95", "p99"):
             values = np.array([getattr(spread, share) for spread in spreads], dtype=float)
             axes.plot([point.rate for point in points], values, "o-", markersize=4, label=share)
-        axes.axvline(points[0].mu or np.nan, color=_GREY, linestyle="--", label="measured μ")
+        axes.axvline(points[0].mu, color=_GREY, linestyle="--", label="measured μ")
         axes.set(title=heading, xlabel="requests a second")
         if measure == "ttft_s" and any(spread.p50 for spread in spreads):
             _log(axes, "y")

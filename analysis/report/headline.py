@@ -40,7 +40,7 @@ def headline(findings: Findings) -> Headline:
             f"Theory predicts this server's capacity to within {percent(max(gaps))}, "
             f"against a tolerance of {tolerance}."
         )
-        if findings.sweep and all(point.expected for point in findings.sweep):
+        if findings.sweep and all(_as_expected(point) for point in findings.sweep):
             seen = {"bounded": "stayed bounded below that capacity", "growing": "grew above it"}
             trends = [
                 text for key, text in seen.items() if any(p.expected == key for p in findings.sweep)
@@ -59,6 +59,10 @@ def headline(findings: Findings) -> Headline:
     return Headline(outcome, sentence, points)
 
 
+def _as_expected(point: SweepPoint) -> bool:
+    return point.stage.stability is not None and point.stage.stability.trend == point.expected
+
+
 def _capacity(row: Row) -> str:
     text = f"{row.workload} sustains {number(row.mu_measured, 3)} requests a second"
     text += f"; at that rate {_REASONS[row.limit]}." if row.limit in _REASONS else "."
@@ -70,7 +74,9 @@ def _capacity(row: Row) -> str:
 
 
 def _surprise(point: SweepPoint) -> str:
+    assert point.stage.stability
     return (
-        f"{point.workload} at {number(point.rate, 3)} requests a second: the queue should have "
-        f"been {point.expected}, and was not."
+        f"{point.workload} at {number(point.rate, 3)} requests a second: the queue grew by "
+        f"{point.stage.stability.growth:z.2f} a second, "
+        f"where {point.expected_growth:.2f} was expected."
     )

@@ -17,8 +17,8 @@ class Table:
     note: str = ""
 
 
-def _span(interval: tuple[float, float] | None, digits: int = 4) -> str:
-    return " to ".join(number(end, digits) for end in interval) if interval else MISSING
+def _span(interval: tuple[float, float] | None) -> str:
+    return "–".join(map(number, interval)) if interval else MISSING
 
 
 def main_tables(findings: Findings) -> list[Table]:
@@ -34,32 +34,23 @@ def detail_tables(findings: Findings) -> list[Table]:
 
 
 def _service_rates(findings: Findings) -> Table:
+    headers = ["Workload", "Measured", "95% interval", "Predicted", "Gap", "Paper", "Limit", "δ"]
     return Table(
         "Service rate μ, in requests a second",
-        [
-            "Workload",
-            "Measured",
-            "95% interval",
-            "Predicted",
-            "Gap",
-            "Paper",
-            "Limit",
-            "δ",
-            "Verdict",
-        ],
+        [*headers, "Verdict"],
         [
             [
-                row.workload,
-                number(row.mu_measured),
-                _span(row.mu_interval),
-                number(row.prediction and row.prediction.mu_predicted),
-                percent(row.gap, signed=True),
-                number(row.prediction and row.prediction.mu_paper),
-                LIMITS[row.limit],
-                percent(row.prediction and row.prediction.delta),
-                row.verdict,
+                row["workload"],
+                number(row["mu_measured"]),
+                _span(row["mu_interval"]),
+                number(row["mu_predicted"]),
+                percent(row["gap"], signed=True),
+                number(row["mu_paper"]),
+                LIMITS[row["limit"]],
+                percent(row["delta"]),
+                row["verdict"],
             ]
-            for row in findings.rows
+            for row in map(row_record, findings.rows)
         ],
         "Gap is predicted against measured. Paper is the KV-only formula of Nie, Si and Zhou. "
         "Limit is what the server was seen to run into. Theory promises a stable queue below "
@@ -75,7 +66,7 @@ def _sweep(findings: Findings) -> Table:
             [
                 point.workload,
                 number(seen.arrival_rate if seen else point.rate, 3),
-                f"{seen.arrival_rate / point.mu:.2f}" if seen and point.mu else MISSING,
+                f"{seen.arrival_rate / point.mu:.2f}" if seen else MISSING,
                 seen.trend if seen else MISSING,
                 f"{seen.growth:z.2f} ± {seen.half_width:.2f}" if seen else MISSING,
                 MISSING if point.expected_growth is None else f"{point.expected_growth:.2f}",

@@ -120,6 +120,12 @@ class Run(Struct, kw_only=True):
     # Whether every planned stage ran.
     complete: bool = False
 
+    def name_of(self, stage: Stage) -> str:
+        assert stage.workload is not None
+        workload = self.workloads[stage.workload]
+        one_of_several = stage.phase is not None and len(workload.phases) > 1
+        return workload.name + (f", phase {(stage.phase or 0) + 1}" if one_of_several else "")
+
     def mix_of(self, stage: Stage) -> Mix:
         assert stage.workload is not None
         workload = self.workloads[stage.workload]

@@ -49,6 +49,7 @@ class RunWriter:
         self.folder, self.run = folder, run
         for table, columns in COLUMNS.items():
             (folder / f"{table}.csv").write_text(",".join(columns) + "\n")
+        (folder / TOKEN_GAPS).touch()
         self.save_manifest()
 
     def save_manifest(self) -> None:

@@ -103,7 +103,7 @@ def _held_token_steps(each: RequestClass, chunk: int, capacity: Capacity) -> flo
     block = capacity.block_size
 
     def rounded(tokens: Floats) -> Floats:
-        return np.ceil(tokens / block) * block
+        return np.asarray(np.ceil(tokens / block) * block)
 
     def summed(tokens: Floats) -> Floats:
         """rounded(1) + rounded(2) + … + rounded(tokens)."""

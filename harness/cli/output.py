@@ -25,7 +25,9 @@ def print_line(text: str, style: str = "") -> None:
 def print_table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """A table of two columns is a list of names and values, and needs no headers."""
     pairs = len(headers) == 2
-    table = Table(box=box.SIMPLE_HEAD, show_header=not pairs, show_edge=False, padding=(0, 1, 0, 0))
+    table = Table(
+        box=box.SIMPLE_HEAD, show_header=not pairs, show_edge=False, padding=(0, int(pairs), 0, 0)
+    )
     for index, header in enumerate(headers):
         table.add_column(
             header, justify="right" if index and not pairs else "left", overflow="fold"

@@ -15,7 +15,7 @@ def report(
 ) -> None:
     """Write a run's report: HTML, Markdown, CSV and figures.
 
-    Example: kvgauge report results/validate-20270101-120000
+    Example: kvgauge report results/validate-20270101-120000-3fa9
     """
     from harness.cli.conclusion import conclude
     from workloads.errors import InputError

@@ -54,12 +54,12 @@ def run(
 
     Example: kvgauge run --url http://127.0.0.1:8000 -w pd-1:1 --rate 2 --duration 120
     """
-    from analysis.run.schema import Load, Settings
-    from harness.cli import recording
-    from harness.experiments.session import Session
+    given = dict(locals())
+
+    from analysis.run.schema import Load
+    from harness.cli import recording, settings
     from harness.experiments.single import run_load, run_saturated
     from harness.load.process import reserve_sockets
-    from harness.servers.client import base_url, read_api_key
     from workloads.spec import load_workload
 
     if sum(map(bool, (rate, concurrency, saturate))) != 1:
@@ -78,32 +78,6 @@ def run(
         requests=requests,
         duration_s=None if requests else duration or _DEFAULT_DURATION_S,
     )
-    session = Session(
-        verb="run",
-        command=recording.command_to_repeat(),
-        folder=out or recording.new_folder("run"),
-        settings=Settings(
-            seed=seed,
-            endpoint=endpoint,
-            temperature=temperature,
-            precision=precision or Settings().precision,
-            stall_timeout_s=stall_timeout,
-            saturate=saturate,
-            allow_busy=allow_busy,
-        ),
-        workloads=(chosen,),
-        server=base_url(url),
-        model=model,
-        gpus=gpus,
-        api_key=read_api_key(api_key_env),
-        stated=recording.known(
-            max_num_seqs=max_num_seqs, token_budget=max_num_batched_tokens, kv_tokens=kv_tokens
-        ),
-    )
     reserve_sockets(min(concurrency or 0, requests or concurrency or 0))
     experiment = partial(run_saturated, duration, requests) if saturate else partial(run_load, load)
-    recording.record(session, experiment)
-
-    from harness.cli.conclusion import conclude
-
-    raise typer.Exit(conclude(session.folder, None, as_json))
+    recording.record(settings.session("run", given, [chosen]), experiment, as_json)

@@ -31,32 +31,16 @@ def serve(
 
     Example: kvgauge serve --virtual-gpu a100-40gb
     """
+    given = dict(locals())
+
     import uvloop
 
-    from harness.cli import recording
+    from harness.cli import settings
     from harness.experiments.serving import keep_serving
-    from harness.servers.command import LaunchSpec
 
     if not (model or virtual_gpu):
         raise InputError(
             "Give --model to serve on this machine's GPUs, or --virtual-gpu a100-40gb."
         )
-    spec = LaunchSpec(
-        model=model,
-        virtual_gpu=virtual_gpu,
-        speed=speed or 1.0,
-        kv_tokens=kv_tokens,
-        arguments=recording.vllm_arguments(
-            vllm_args,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            block_size=block_size,
-            max_model_len=max_model_len,
-            gpu_memory_utilization=gpu_memory_utilization,
-            tensor_parallel_size=tensor_parallel_size,
-        ),
-        vllm_bin=vllm_bin,
-        gpus=gpus,
-        port=port,
-    )
-    raise typer.Exit(uvloop.run(keep_serving(spec, out or recording.new_folder("serve"))))
+    serving = keep_serving(settings.launch_spec(given), settings.folder("serve", given))
+    raise typer.Exit(uvloop.run(serving))

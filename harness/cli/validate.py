@@ -6,6 +6,15 @@ from harness.cli import options
 from workloads.errors import InputError
 from workloads.presets import MINI_MIXES, PAPER_MIXES
 
+_DEMO: dict[str, object] = {"precision": 0.03}
+# Slowed until two cores can carry vLLM's Python front end.
+_DEMO_SERVER: dict[str, object] = {
+    "virtual_gpu": "a100-40gb",
+    "kv_tokens": 13_100,
+    "max_num_batched_tokens": 512,
+    "speed": 0.6,
+}
+
 
 def validate(
     suite: Annotated[
@@ -68,20 +77,17 @@ def validate(
 
     Example: kvgauge validate --url http://127.0.0.1:8000 -w pd-1:1
     """
-    from analysis.run.schema import Settings
-    from harness.cli import recording
-    from harness.experiments.session import Session
-    from harness.servers.client import base_url, read_api_key
-    from harness.servers.command import LaunchSpec
+    given = dict(locals()) | {"url": url[0] if url else None}
+
+    from harness.cli import recording, settings
     from workloads.spec import load_workload
 
     names = workload or PAPER_MIXES
     if suite or not (url or model or virtual_gpu or workload or gpus or vllm_bin):
-        names, precision = workload or MINI_MIXES, precision or 0.03
-        if not (url or model):
-            virtual_gpu, speed = virtual_gpu or "a100-40gb", speed or 0.6
-            kv_tokens, max_num_batched_tokens = kv_tokens or 13_100, max_num_batched_tokens or 512
-    if not (url or model or virtual_gpu):
+        names = workload or MINI_MIXES
+        demo = _DEMO | ({} if url or model else _DEMO_SERVER)
+        given |= {name: given[name] or value for name, value in demo.items()}
+    if not (url or model or given["virtual_gpu"]):
         raise InputError(
             "Name the server: --url for a running one, --model to launch one on this machine's "
             "GPUs, or --virtual-gpu a100-40gb to rehearse."
@@ -91,58 +97,13 @@ def validate(
         raise InputError("--url is a server that is already running. Leave out the launch options.")
     if url and len(url) > 1:
         raise InputError("Give one --url. To validate several servers, run once for each.")
-    launch = LaunchSpec(
-        model=model,
-        virtual_gpu=virtual_gpu,
-        speed=speed or 1.0,
-        kv_tokens=kv_tokens,
-        arguments=recording.vllm_arguments(
-            vllm_args,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            block_size=block_size,
-            max_model_len=max_model_len,
-            gpu_memory_utilization=gpu_memory_utilization,
-            tensor_parallel_size=tensor_parallel_size,
-        ),
-        vllm_bin=vllm_bin,
-        gpus=gpus,
-        port=port,
-    )
-    session = Session(
-        verb="validate",
-        command=recording.command_to_repeat(),
-        folder=out or recording.new_folder("validate"),
-        settings=Settings(
-            seed=seed,
-            endpoint=endpoint,
-            temperature=temperature,
-            tolerance=tolerance,
-            precision=precision or Settings().precision,
-            stall_timeout_s=stall_timeout,
-            saturate=True,
-            allow_busy=allow_busy,
-        ),
-        workloads=tuple(map(load_workload, names)),
-        server=base_url(url[0]) if url else launch,
-        model=model,
-        gpus=gpus,
-        api_key=read_api_key(api_key_env),
-        stated=recording.known(
-            max_num_seqs=max_num_seqs,
-            token_budget=max_num_batched_tokens,
-            block_size=block_size,
-            kv_tokens=kv_tokens,
-        ),
-    )
+    session = settings.session("validate", given, [load_workload(name) for name in names])
     swept = {"first": 1, "all": len(names), "none": 0}[sweep]
     multiples = _multiples(loads)
 
-    from harness.cli.conclusion import conclude
     from harness.experiments.validate import Validation
 
-    recording.record(session, Validation(duration, multiples, swept, sweep_duration))
-    raise typer.Exit(conclude(session.folder, session.folder, as_json))
+    recording.record(session, Validation(duration, multiples, swept, sweep_duration), as_json)
 
 
 def _multiples(text: str) -> tuple[float, ...]:

@@ -175,7 +175,10 @@ class _Watch:
             return "client_failed", update.fault
         if update.silence_s > (limit_s := self._bench.run.settings.stall_timeout_s):
             return "stalled", f"{limit_s:g} s"
-        hopeless = self._failed_in_a_row >= _FAILURES_TO_STOP and not update.client.ok
+        # The user's own load may be meant to overflow a bounded queue; a measurement of μ is not.
+        ok, failed = update.client.ok, update.client.failed
+        lenient = self._bench.run.stages[self._number].purpose == "load"
+        hopeless = failed >= _FAILURES_TO_STOP and (not ok if lenient else failed > ok / 10)
         if hopeless or (self._failed_in_a_row and monotonic() > self._health_checked_at + 1):
             dead = await self._bench.client.is_dead()
             self._health_checked_at = monotonic()

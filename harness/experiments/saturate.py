@@ -59,8 +59,7 @@ async def saturate(
     rule: StopRule,
     prediction: Prediction | None = None,
 ) -> StageFindings:
-    named = bench.run.workloads[workload]
-    mix = named.phases[phase]
+    mix = bench.run.workloads[workload].phases[phase]
     backlog = _backlog(mix, bench.run.server.capacity)
     cohort = cohort_for(bench, mix)
     if rule.requests:
@@ -69,9 +68,7 @@ async def saturate(
     requests = rule.requests and rule.requests - len(cohort)
     load = Load(backlog=backlog, requests=requests)
     stage = Stage(purpose=purpose, load=load, workload=workload, phase=phase, prediction=prediction)
-    label = f"{'Pilot' if purpose == 'pilot' else 'Measuring μ'} for {named.name}"
-    if len(named.phases) > 1:
-        label += f", phase {phase + 1}"
+    label = f"{'Pilot' if purpose == 'pilot' else 'Measuring μ'} for {bench.run.name_of(stage)}"
     number = await bench.run_stage(label, stage, _Planner(stage, mix, rule), [mix], cohort)
     return examine(load_run(bench.writer.folder).stages[number])
 

@@ -30,6 +30,11 @@ async def started(spec: LaunchSpec, folder: Path) -> AsyncIterator[Launched]:
                 launched = await stack.enter_async_context(launch(spec, folder / SERVER_LOG))
             finally:
                 ticker.cancel()
+        if ports := launched.exposed_ports():
+            say(
+                f"Warning: vLLM's API is on loopback, but its workers opened {ports} to the "
+                "network. On a shared network, keep those ports behind a firewall."
+            )
         yield launched
 
 

@@ -132,7 +132,8 @@ def _check_template(workloads: tuple[Workload, ...], target: Target) -> None:
         if added > 0.01 * mix.moment(prompt=1):
             raise InputError(
                 f"A chat prompt has at least {shortest} tokens with this model's template, and "
-                f"{workload.name} asks for fewer. Lengthen its prompts, or use --endpoint completions."
+                f"{workload.name} asks for fewer. Lengthen its prompts, or use "
+                "--endpoint completions."
             )
 
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from analysis.findings import StageFindings
 from analysis.measure.stability import stability
 from analysis.run.schema import ClientRow, Load, Stage
 from harness.experiments.bench import Bench, Plan
 from harness.experiments.saturate import cohort_for
 from harness.load.job import CANCEL, FINISH
-from workloads.model import Workload
 
 # A window needs this many service times for a 30% overload to stand out from chance.
 _WINDOW_REQUESTS = 350
@@ -24,23 +24,26 @@ def window_s(mu: float, lifetime_s: float) -> float:
 
 
 async def sweep(
-    bench: Bench,
-    workload: int,
-    mu: float,
-    lifetime_s: float,
-    loads: Sequence[float],
-    duration_s: float | None,
+    bench: Bench, measured: StageFindings, loads: Sequence[float], duration_s: float | None
 ) -> None:
-    named: Workload = bench.run.workloads[workload]
-    mix = named.blended()
+    """Sweep the mix whose μ has just been measured."""
+    assert measured.rate
+    mu, lifetime_s, like = measured.rate.mu, measured.rate.lifetime_s, measured.data.stage
+    mix = bench.run.mix_of(like)
     for load in loads:
         rate = load * mu
-        stage = Stage(purpose="sweep", load=Load(rate=rate), workload=workload, settle_s=lifetime_s)
+        stage = Stage(
+            purpose="sweep",
+            load=Load(rate=rate),
+            workload=like.workload,
+            phase=like.phase,
+            settle_s=lifetime_s,
+        )
         # From cold, an overloaded server would spend lifetimes filling up before it queued.
         cohort = cohort_for(bench, mix) if load > 1 else []
         window = duration_s or window_s(mu, lifetime_s)
         planner = _Planner(stage, window, 0 if duration_s else _EXTENSIONS)
-        label = f"Sweep of {named.name} at {load:g} μ ({rate:.3g} req/s)"
+        label = f"Sweep of {bench.run.name_of(stage)} at {load:g} μ ({rate:.3g} req/s)"
         await bench.run_stage(label, stage, planner, [mix], cohort)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from analysis.findings import StageFindings
 from analysis.report.wording import duration
 from analysis.run.schema import Prediction
-from analysis.theory.bounds import decoding_requests, in_turn, predict
+from analysis.theory.bounds import decoding_requests, predict
 from harness.experiments.bench import Bench
 from harness.experiments.prepare import find_token_budget, learn, warm_up
 from harness.experiments.progress import say
@@ -27,20 +27,16 @@ class Validation:
     async def __call__(self, bench: Bench) -> None:
         step_s = await warm_up(bench) * _SLOWDOWN_UNDER_LOAD
         await find_token_budget(bench)
-        say(
-            f"This will take about {duration(self._expected_s(bench, step_s))}. Ctrl-C keeps the data."
-        )
+        expected = duration(self._expected_s(bench, step_s))
+        say(f"This will take about {expected}. Ctrl-C stops it and keeps the data.")
         rule = measurement(bench.run.settings.precision, self.duration_s)
         for index, workload in enumerate(bench.run.workloads):
-            measured = []
             for phase in range(len(workload.phases)):
-                prediction = _predict(bench, await saturate(bench, "pilot", index, phase, PILOT))
-                measured.append(await saturate(bench, "saturate", index, phase, rule, prediction))
-            rates = [each.rate for each in measured if each.rate and each.valid]
-            if index < self.swept_workloads and len(rates) == len(measured):
-                mu = in_turn([mix.share for mix in workload.phases], [rate.mu for rate in rates])
-                lifetime_s = max(rate.lifetime_s for rate in rates)
-                await sweep(bench, index, mu, lifetime_s, self.loads, self.sweep_duration_s)
+                pilot = await saturate(bench, "pilot", index, phase, PILOT)
+                prediction = _predict(bench, pilot)
+                measured = await saturate(bench, "saturate", index, phase, rule, prediction)
+                if index < self.swept_workloads and measured.valid:
+                    await sweep(bench, measured, self.loads, self.sweep_duration_s)
 
     def _expected_s(self, bench: Bench, step_s: float) -> float:
         total_s, capacity = 0.0, bench.run.server.capacity
@@ -50,9 +46,9 @@ class Validation:
                 mu = capacity.engines * max(decoding_requests(mix, capacity), 16) / lifetime_s
                 total_s += 4 + lifetime_s + max(PILOT.lifetimes * lifetime_s, PILOT.window_s)
                 total_s += self.duration_s or min(4 + max(4 * lifetime_s, 15), USUAL_LIMIT_S)
-            if index < self.swept_workloads:
-                window = self.sweep_duration_s or window_s(mu, lifetime_s)
-                total_s += len(self.loads) * (2 + 1.5 * lifetime_s + window)
+                if index < self.swept_workloads:
+                    window = self.sweep_duration_s or window_s(mu, lifetime_s)
+                    total_s += len(self.loads) * (2 + 1.5 * lifetime_s + window)
         return total_s
 
 

@@ -53,11 +53,12 @@ class Pool:
 
     async def prepare(self) -> None:
         """Look the host up once, and learn how long a handshake takes."""
+        first = await self.connect()
+        self._address = (first.transport.get_extra_info("peername") or [self._name])[0]
+        first.transport.abort()
         began = monotonic()
-        connection = await self.connect()
+        self.release(await self.connect(), reusable=True)
         self.handshake_s = monotonic() - began
-        self._address = connection.transport.get_extra_info("peername")[0]
-        self.release(connection, reusable=True)
 
     async def connect(self) -> Connection:
         _, connection = await asyncio.get_running_loop().create_connection(
@@ -70,7 +71,9 @@ class Pool:
         connection.idle_since = monotonic()
         return connection
 
-    def take(self) -> Connection | None:
+    def take(self, due: float | None) -> Connection | None:
+        if due and due - monotonic() > USABLE_WITHIN_S - REUSE_WITHIN_S:
+            return None  # It would be stale by then.
         while self._idle:
             if (connection := self._idle.pop()).fresh(REUSE_WITHIN_S):
                 return connection

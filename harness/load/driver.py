@@ -116,7 +116,7 @@ class Driver:
         self._dispatch(request, self._encoder.encode(request.prompt_tokens, output))
 
     def _dispatch(self, request: Request, payload: bytes) -> None:
-        if connection := self.pool.take():
+        if connection := self.pool.take(request.due):
             self._send_when_due(request, payload, connection)
         else:
             task = self._loop.create_task(self._connect(request, payload))

@@ -52,7 +52,12 @@ async def start_worker(job: Job) -> AsyncIterator[Worker]:
     with theirs:
         # In a session of its own, Ctrl-C reaches it only as an order, so its records are kept.
         process = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", "-m", "harness.load.worker", stdin=theirs, start_new_session=True
+            sys.executable,
+            "-P",
+            "-m",
+            "harness.load.worker",
+            stdin=theirs.fileno(),
+            start_new_session=True,
         )
     reader, writer = await asyncio.open_unix_connection(sock=ours)
     try:

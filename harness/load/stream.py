@@ -86,7 +86,7 @@ class Stream:
         self.keep_alive = False
         self._on_start: Callable[[], None] | None = on_start
         self._on_end: Callable[[], None] | None = on_end
-        self._parser: HttpResponseParser | None = HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser: HttpResponseParser | None = HttpResponseParser(self)
         self._status = 0
         self._line = bytearray()
         self._data = b""

@@ -71,9 +71,10 @@ async def _model_card(client: Client, model: str | None) -> _Card:
     try:
         status, body = await client.fetch("/v1/models")
     except Unreachable as error:
-        raise InputError(
-            f"Cannot reach {client.url}: {error}. Check the address, and that vLLM has started."
-        ) from None
+        cure = "Check the address, and that vLLM has started."
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            cure = "To trust a private authority, put its certificate's path in SSL_CERT_FILE."
+        raise InputError(f"Cannot reach {client.url}: {error}. {cure}") from None
     if status in (401, 403):
         problem = "refused the API key" if client.api_key else "needs an API key"
         raise InputError(
@@ -134,7 +135,7 @@ async def _chat_prompt_tokens(client: Client, server: Server, content: str) -> i
         return count
     try:
         _, body = await client.fetch(
-            "/v1/chat/completions", {**request, **STREAM_FIELDS, "max_tokens": 1}
+            "/v1/chat/completions", {**request, **STREAM_FIELDS, "max_tokens": 1, "temperature": 0}
         )
     except Unreachable as error:
         body = str(error).encode()

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
+import psutil
+
 from harness.servers.client import connect
 from harness.servers.command import HOST, LaunchSpec, build_command
 from harness.servers.startup_log import explain
@@ -30,6 +32,17 @@ class Launched:
     command: tuple[str, ...]
     gpu_uuids: list[str]
     process: subprocess.Popen[bytes]
+
+    def exposed_ports(self) -> list[int]:
+        """Ports that vLLM opened beyond loopback for its own use; no flag of its prevents that."""
+        ports = set()
+        with contextlib.suppress(psutil.Error):
+            leader = psutil.Process(self.process.pid)
+            for process in (leader, *leader.children(recursive=True)):
+                for each in process.net_connections("tcp"):
+                    if each.status == psutil.CONN_LISTEN and each.laddr[0] not in (HOST, "::1"):
+                        ports.add(each.laddr[1])
+        return sorted(ports)
 
 
 @contextlib.asynccontextmanager

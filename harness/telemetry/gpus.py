@@ -29,7 +29,8 @@ def named_gpus(names: str) -> list[Gpu]:
         ]
         if len(matches) != 1:
             raise InputError(
-                f"--gpus {name} does not name one GPU here. Use an index or UUID from `nvidia-smi -L`."
+                f"--gpus {name} does not name one GPU here. "
+                "Use an index or UUID from `nvidia-smi -L`."
             )
         chosen += matches
     return list(dict.fromkeys(chosen))

@@ -1,5 +1,6 @@
 """What vLLM asks of a hardware platform, answered for a card that is not there."""
 
+import socket
 from typing import Any
 
 import torch
@@ -10,6 +11,23 @@ from harness.servers.virtual.cards import chosen_card
 
 def _nothing(*_: object, **__: object) -> None:
     """There is no device to select, seed or load kernels for."""
+
+
+def _keep_stores_on_loopback() -> None:
+    """With data parallelism vLLM opens a torch store, which would listen on every interface."""
+    from vllm.distributed import utils
+
+    create = utils.create_tcp_store
+    if create.__module__ == __name__:
+        return
+
+    def create_on_host(host: str, port: int, listen_socket: Any = None, **options: Any) -> Any:
+        if listen_socket is None and options.get("is_master"):
+            listen_socket = socket.create_server((host, port))
+            port = listen_socket.getsockname()[1]
+        return create(host, port, listen_socket, **options)
+
+    utils.create_tcp_store = create_on_host
 
 
 class VirtualPlatform(Platform):
@@ -38,6 +56,7 @@ class VirtualPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        _keep_stores_on_loopback()
         parallel = vllm_config.parallel_config
         parallel.worker_cls = "harness.servers.virtual.worker.VirtualWorker"
         if parallel.world_size == 1:

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
+
+export VLLM_NO_USAGE_STATS := 1
+export DO_NOT_TRACK := 1
+
+.PHONY: setup setup-gpu demo lint test bench study
+
+setup: $(VENV)/.virtual-gpu
+
+# vLLM goes in without its CUDA packages. A torch that is already there, such as that of
+# setup-gpu, is left alone.
+$(VENV)/.virtual-gpu: pyproject.toml constraints.txt scripts/vllm_cpu_requirements.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) torch==2.13.0
+	$(PIP) -c constraints.txt --no-deps vllm
+	$(BIN)/python scripts/vllm_cpu_requirements.py > $(VENV)/vllm-requirements.txt
+	$(PIP) -c constraints.txt --no-warn-conflicts -r $(VENV)/vllm-requirements.txt -e '.[dev]'
+	touch $@
+
+setup-gpu:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) -c constraints.txt -e '.[vllm]'
+
+demo: setup
+	$(BIN)/kvgauge validate
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest
+
+bench: setup
+	$(BIN)/python scripts/bench_client.py
+
+study: setup
+	$(BIN)/python scripts/study_accuracy.py

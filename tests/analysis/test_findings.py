@@ -1,0 +1,81 @@
+import pytest
+
+from analysis.findings import analyse
+from analysis.run.reader import load_run
+from analysis.run.schema import Capacity
+from tests.analysis.synthetic import MU, STEP_S, new_run, saturated, swept
+
+
+def found(writer):
+    return analyse(load_run(writer.folder))
+
+
+@pytest.mark.parametrize(("predicted", "verdict"), [(21.9, "pass"), (22.1, "fail"), (17.9, "fail")])
+def test_the_verdict_follows_the_tolerance(tmp_path, predicted, verdict):
+    findings = found(saturated(new_run(tmp_path), predicted))
+    assert findings.rows[0].mu_measured == pytest.approx(MU)
+    assert findings.verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("rate", "growth", "verdict"),
+    [(10, 0, "pass"), (40, 20, "pass"), (10, 3, "fail"), (40, 0, "fail"), (40, 10, "fail")],
+)
+def test_a_sweep_passes_only_if_the_queue_grows_by_the_excess(tmp_path, rate, growth, verdict):
+    assert found(swept(saturated(new_run(tmp_path)), rate, growth)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        ("foreign_traffic", {"output_tokens": lambda t: 2200 * t}),
+        ("partial_metrics", {"output_tokens": lambda t: 1000 * t}),
+        ("restart", {"output_tokens": lambda t: 2000 * (t % 20)}),
+        ("cache_hits", {"cache_hits": lambda t: 500 * t}),
+        ("not_saturated", {"waiting": lambda t: 0}),
+        ("short_window", {"seconds": 9}),
+    ],
+)
+def test_a_doubtful_measurement_is_inconclusive_though_it_agrees(tmp_path, kind, change):
+    findings = found(saturated(new_run(tmp_path), **change))
+    assert [doubt.kind for _, doubt in findings.doubts] == [kind]
+    assert findings.verdict == "inconclusive"
+
+
+def test_a_preempted_request_finding_its_own_blocks_is_no_unplanned_hit(tmp_path):
+    counters = {
+        "prompt_tokens": lambda t: 2000 * t,
+        "cache_queries": lambda t: 2600 * t,
+        "cache_hits": lambda t: 500 * t,
+    }
+    assert found(saturated(new_run(tmp_path), **counters)).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("limit", "capacity", "change"),
+    [
+        ("max_num_seqs", {}, {}),
+        ("kv_cache", {}, {"kv_usage": lambda t: 0.99}),
+        # Far from full, but the next prompt cannot fit.
+        ("kv_cache", {"kv_tokens": 250}, {"kv_usage": lambda t: 0.62}),
+        ("token_budget", {"token_budget": 80}, {}),
+        ("frontend", {}, {"waiting": lambda t: 0}),
+        ("unknown", {"max_num_seqs": 256}, {}),
+    ],
+)
+def test_the_limit_is_what_the_server_ran_into(tmp_path, limit, capacity, change):
+    capacity = Capacity(**{"kv_tokens": 100_000, "token_budget": 512} | capacity)
+    assert found(saturated(new_run(tmp_path, capacity), **change)).rows[0].limit == limit
+
+
+@pytest.mark.parametrize("counted", [1, 2, 8, float("nan")])
+def test_the_step_time_is_right_however_often_a_step_is_counted(tmp_path, counted):
+    findings = found(saturated(new_run(tmp_path), steps=lambda t: counted * t / STEP_S))
+    assert findings.stages[0].bottleneck.step_time_s == pytest.approx(STEP_S, rel=0.002)
+
+
+def test_a_run_that_did_not_reach_its_end_never_passes(tmp_path):
+    writer = saturated(new_run(tmp_path))
+    writer.run.complete = False
+    writer.save_manifest()
+    assert found(writer).verdict == "inconclusive"

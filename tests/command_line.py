@@ -1,0 +1,60 @@
+"""Run kvgauge as a user does."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+KVGAUGE = str(Path(sys.executable).with_name("kvgauge"))
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def start(line, folder, env=None, **options):
+    environment = {k: v for k, v in os.environ.items() if k != "VLLM_API_KEY"} | (env or {})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [KVGAUGE, *shlex.split(line)]
+    return subprocess.Popen(command, cwd=folder, env=environment, **pipes, **options)
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    assert "Traceback" not in err, err
+    return Result(process.returncode, out, err)
+
+
+def wait_until(condition, limit_s=240):
+    deadline = time.monotonic() + limit_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return value
+
+
+def has_rows(path, count):
+    return path.exists() and path.read_text().count("\n") > count
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

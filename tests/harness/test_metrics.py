@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import pytest
+
+from harness.telemetry.metrics import cache_facts, engine_rows
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.mark.parametrize(
+    ("name", "queues", "steps"),
+    [
+        ("python", [(173, 26)], [32945]),
+        ("rust", [(108, 42)], [1454]),
+        ("two_engines", [(56, 42), (64, 37)], [2787, 2807]),
+    ],
+)
+def test_recorded_pages_give_every_engine_and_its_own_capacity(name, queues, steps):
+    page = (FIXTURES / f"{name}_metrics.txt").read_text()
+    rows = engine_rows(page, 0)
+    assert [(row.waiting, row.running) for row in rows] == queues
+    assert [row.steps for row in rows] == steps
+    assert not any(None in row for row in rows)
+    assert cache_facts(page, len(rows)) == {
+        "block_size": 16,
+        "kv_tokens": 8192,
+        "full_attention": True,
+    }
+
+
+def test_old_names_are_read_and_never_added_to_new_ones():
+    old = 'vllm:gpu_cache_usage_perc{model_name="m"} 0.25\nvllm:gpu_prefix_cache_hits_total 7\n'
+    (row,) = engine_rows(old, 0)
+    assert (row.kv_usage, row.cache_hits) == (0.25, 7)
+    assert engine_rows("vllm:kv_cache_usage_perc 0.5\n" + old, 0)[0].kv_usage == 0.5
+
+
+def test_without_a_size_label_the_blocks_are_shared_among_engines():
+    page = 'vllm:cache_config_info{block_size="16",num_gpu_blocks="1026"} 1\n'
+    assert cache_facts(page, 2)["kv_tokens"] == 8192
+
+
+@pytest.mark.parametrize("label", ['sliding_window="4096"', 'mamba_block_size="256"'])
+def test_a_model_that_the_theory_does_not_cover_is_marked(label):
+    page = f'vllm:cache_config_info{{block_size="16",{label}}} 1\n'
+    assert cache_facts(page, 1)["full_attention"] is False

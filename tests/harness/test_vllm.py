@@ -1,0 +1,160 @@
+"""End to end, against the real vLLM on the virtual GPU. It runs slowly here, to spare the CPU."""
+
+import contextlib
+import json
+import signal
+
+import pandas as pd
+import psutil
+import pytest
+
+from tests.command_line import alive, finish, has_rows, start, wait_until
+
+pytestmark = pytest.mark.vllm
+
+SMALL = "--virtual-gpu a100-40gb --kv-tokens 6400 --speed 0.7 --max-num-batched-tokens 256"
+KEY = {"VLLM_API_KEY": "sk-very-secret"}
+QUICK = "--precision 0.05 --json"
+KV_BOUND = "prompt=100..300,output=20..100"
+SEQUENCE_BOUND = "prompt=5..40,output=20..80"
+BUDGET_BOUND = "prompt=200..400,output=4..12"
+
+
+@contextlib.contextmanager
+def serving(folder, flags="", env=None):
+    process = start(f"serve {SMALL} --port 0 --out served {flags}", folder, env)
+    family = []
+    try:
+        url = process.stdout.readline().strip()
+        assert url, finish(process).err
+        family = psutil.Process(process.pid).children(recursive=True)
+        listening = [s for p in family for s in p.net_connections("tcp") if s.status == "LISTEN"]
+        assert {s.laddr.ip for s in listening} == {"127.0.0.1"}
+        yield url
+    finally:
+        process.send_signal(signal.SIGINT)
+        code = finish(process).code
+    assert code == 0
+    wait_until(lambda: not any(map(alive, family)), 10)
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm")
+    with serving(folder, "--max-num-seqs 40", KEY) as address:
+        yield address
+    assert "very-secret" not in (folder / "served/vllm.log").read_text()
+
+
+def test_from_a_url_alone_each_limit_is_found_and_predicted(kvgauge, url, tmp_path):
+    workloads = f"-w {SEQUENCE_BOUND} -w {KV_BOUND} -w {BUDGET_BOUND}"
+    result = kvgauge(
+        f"validate --url {url} {workloads} --loads 0.5,2 --sweep-duration 12 --out run {QUICK}",
+        env=KEY,
+    )
+    record = result.json
+    assert (result.code, record["verdict"], record["virtual"]) == (0, "pass", True), result.err
+    limits = ["max_num_seqs", "kv_cache", "token_budget"]
+    assert [(row["limit"], row["limit_predicted"]) for row in record["rows"]] == list(
+        zip(limits, limits, strict=True)
+    )
+    assert [point["trend"] for point in record["sweep"]] == ["bounded", "growing"]
+    assert "Virtual GPU" in (tmp_path / record["report"]).read_text()
+    assert kvgauge("report run --json").json["rows"] == record["rows"]
+    manifest = json.loads((tmp_path / "run/run.json").read_text())
+    found = {
+        "engines": 1,
+        "kv_tokens": 6400,
+        "block_size": 16,
+        "max_num_seqs": 40,
+        "token_budget": 256,
+    }
+    assert manifest["server"]["capacity"].items() >= found.items()
+    # No stage, not even the one after the overload, began with another's requests in the server.
+    first_scrapes = pd.read_csv(tmp_path / "run/server.csv").groupby("stage").first()
+    assert len(first_scrapes) == len(manifest["stages"])
+    assert not (first_scrapes.waiting + first_scrapes.running).any()
+
+
+@pytest.mark.parametrize("endpoint", ["completions", "chat"])
+def test_a_rerun_has_exact_lengths_and_no_cache_hits(kvgauge, url, tmp_path, endpoint):
+    for folder in ("first", "again"):
+        load = f"-w prompt=100..200,output=3..9 --concurrency 4 --requests 12 --endpoint {endpoint}"
+        kvgauge(f"run --url {url} {load} --out {folder}", env=KEY)
+    requests = pd.read_csv(tmp_path / "again/requests.csv")
+    assert len(requests) == 12
+    assert (requests.prompt_tokens == requests.planned_prompt_tokens).all()
+    assert (requests.output_tokens == requests.planned_output_tokens).all()
+    scrapes = pd.read_csv(tmp_path / "again/server.csv")
+    assert scrapes.cache_queries.nunique() > scrapes.cache_hits.nunique() == 1
+
+
+def test_a_wrong_key_model_or_length_is_refused(kvgauge, url):
+    results = {
+        "refused the API key": kvgauge(f"validate --url {url}", env={"VLLM_API_KEY": "wrong"}),
+        "does not serve": kvgauge(f"validate --url {url} --model other", env=KEY),
+        "allows 6,400": kvgauge(f"validate --url {url} -w prompt=6000,output=401", env=KEY),
+    }
+    assert all(result.code == 2 and named in result.err for named, result in results.items())
+
+
+def test_phases_on_the_rust_front_end(kvgauge, tmp_path):
+    phases = (
+        dict(field.split("=") for field in text.split(",")) for text in (KV_BOUND, BUDGET_BOUND)
+    )
+    (tmp_path / "w.toml").write_text(
+        "".join(f'[[phase]]\nprompt = "{p["prompt"]}"\noutput = "{p["output"]}"\n' for p in phases)
+    )
+    result = kvgauge(
+        f"validate {SMALL} -w w.toml --sweep none {QUICK}", env={"VLLM_USE_RUST_FRONTEND": "1"}
+    )
+    assert result.json["verdict"] == "pass", result.err
+    assert "frontend=rust" in (tmp_path / result.json["folder"] / "vllm.log").read_text()
+
+
+def test_two_engines_behind_two_api_servers_fool_neither_m_nor_b(kvgauge, tmp_path):
+    with serving(tmp_path, "--speed 0.5 --vllm-args '--data-parallel-size 2'") as address:
+        result = kvgauge(f"validate --url {address} -w {KV_BOUND} --sweep none --out run {QUICK}")
+    assert result.json["verdict"] == "pass", result.err
+    capacity = json.loads((tmp_path / "run/run.json").read_text())["server"]["capacity"]
+    assert (capacity["engines"], capacity["kv_tokens"], capacity["token_budget"]) == (2, 6400, 256)
+
+
+def launched_and_loaded(tmp_path):
+    process = start(f"validate {SMALL} -w {KV_BOUND} --out run --json", tmp_path)
+    wait_until(lambda: has_rows(tmp_path / "run/requests.csv", 40) or process.poll() is not None)
+    return process, psutil.Process(process.pid).children(recursive=True)
+
+
+@pytest.mark.parametrize(
+    ("victim", "kind"), [("engine", "server_died"), ("kvgauge", "interrupted")]
+)
+def test_a_killed_engine_or_ctrl_c_keeps_the_data_and_leaves_no_process(tmp_path, victim, kind):
+    process, family = launched_and_loaded(tmp_path)
+    if victim == "engine":
+        next(child for child in family if "EngineCor" in child.name()).kill()
+    else:
+        process.send_signal(signal.SIGINT)
+    result = finish(process)
+    assert (result.code, result.json["verdict"]) == (3, "inconclusive")
+    assert result.json["warning_kinds"] == [kind]
+    assert (tmp_path / result.json["report"]).exists()
+    assert (pd.read_csv(tmp_path / "run/requests.csv").status == "ok").sum() >= 40
+    wait_until(lambda: not any(map(alive, family)), 10)
+
+
+@pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 3), (signal.SIGKILL, -9)])
+def test_a_stop_during_start_up_leaves_no_process(tmp_path, stop, code):
+    process = start(f"validate {SMALL} --out run", tmp_path)
+    wait_until(lambda: len(psutil.Process(process.pid).children()) == 2)
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(stop)
+    assert finish(process).code == code
+    wait_until(lambda: not any(map(alive, family)), 20)
+
+
+def test_a_start_up_failure_is_explained_from_the_log(kvgauge, tmp_path):
+    result = kvgauge(f"serve {SMALL} --port 0 --max-model-len 100000 --out served")
+    assert result.code == 2
+    assert "Lower --max-model-len" in result.err
+    assert (tmp_path / "served/vllm.log").stat().st_size > 0
