@@ -9,6 +9,8 @@ from analysis.run.reader import StageData
 from analysis.run.schema import Capacity
 from workloads.lengths import Floats
 
+_FEW_DECODING = 4
+
 
 def step_time_s(data: StageData, rate: ServiceRate, capacity: Capacity) -> float | None:
     """The mean time of one engine's step in a saturated window.
@@ -21,8 +23,9 @@ def step_time_s(data: StageData, rate: ServiceRate, capacity: Capacity) -> float
     if ticked is not None and (counted is None or counted.sum() > 1.15 * ticked.sum()):
         steps = ticked
     steps_a_second = 0.0 if steps is None else rate.steady_rate(steps)
-    # Both miss steps that hold only unfinished prefill, yet the work done needs this many.
-    if capacity.token_budget:
+    # With few requests decoding, both miss steps that hold only unfinished prefill. The work
+    # done needs at least this many. Otherwise this is left out, or it would hide a wrong budget.
+    if capacity.token_budget and rate.mu * rate.lifetime_s < _FEW_DECODING * capacity.engines:
         tokens_a_second = computed_tokens_a_second(data, rate) / capacity.engines
         steps_a_second = max(steps_a_second, tokens_a_second / capacity.token_budget)
     return 1 / steps_a_second if steps_a_second > 0 else None
@@ -91,4 +94,4 @@ def token_budget(probe: StageData) -> int | None:
         return None
     budget = 1 / np.polyfit(prompts.planned_prompt_tokens.cumsum(), steps, 1)[0] + 1
     nearest_power = 1 << round(math.log2(budget))
-    return nearest_power if abs(budget / nearest_power - 1) < 0.01 + 1 / span else round(budget)
+    return nearest_power if abs(budget / nearest_power - 1) < 0.01 + 0.5 / span else round(budget)

@@ -67,7 +67,7 @@ def _save(plot: Plot, folder: Path, *, virtual: bool) -> str:
 
 
 def _markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)|^[#+-])", r"\\\1", printable(text))
+    return re.sub(r"([\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)|^#|^[+-](?= ))", r"\\\1", printable(text))
 
 
 def _write_csv(path: Path, records: list[dict[str, Any]], figures: dict[str, Any]) -> None:

@@ -48,6 +48,8 @@ class Bench:
     # Set by Ctrl-C.
     interrupted: asyncio.Event
     engines: list[ServerRow] = field(default_factory=list)
+    # A guess at the saturated step time, used only to tell the user how long things will take.
+    rough_step_s: float = 0.04
 
     @property
     def run(self) -> Run:

@@ -10,6 +10,7 @@ from harness.experiments.bench import Bench, Plan
 from harness.load.job import CANCEL
 
 _WARM_UP_BATCH = 16
+_SLOWDOWN_UNDER_LOAD = 2.3
 _PROBE_TOKENS = 65_536
 _PROBE_PROMPT_TOKENS = 2048
 _PROBE_MAX_PROMPTS = 128
@@ -26,18 +27,16 @@ def learn(bench: Bench, field: str, value: int) -> None:
     bench.writer.save_manifest()
 
 
-async def warm_up(bench: Bench) -> float:
-    """Send a batch that shrinks to one, so that first-use costs are paid at many batch sizes.
-
-    Returns roughly the step time of the lightly loaded server.
-    """
+async def warm_up(bench: Bench) -> None:
+    """Send a batch that shrinks to one, so that first-use costs are paid at many batch sizes."""
     room = min(_room(bench), 256 + _WARM_UP_BATCH)
     batch = [(max(1, (room - _WARM_UP_BATCH) >> (i % 4)), i + 1) for i in range(_WARM_UP_BATCH)]
     cohort = batch * bench.run.server.capacity.engines
     stage = Stage(purpose="warmup", load=Load(requests=0))
     number = await bench.run_stage("Warming up", stage, lambda _: Plan(), cohort=cohort)
     gaps = load_run(bench.writer.folder).stages[number].token_gaps()
-    return max(float(np.median(gaps)), 1e-3) if len(gaps) else 1e-3
+    if len(gaps):
+        bench.rough_step_s = max(float(np.median(gaps)), 1e-3) * _SLOWDOWN_UNDER_LOAD
 
 
 async def find_token_budget(bench: Bench) -> None:

@@ -34,6 +34,12 @@ class StopRule:
     duration_s: float | None = None
     requests: int | None = None
 
+    def expected_s(self, lifetime_s: float) -> float:
+        """The start takes about a lifetime, and then comes the shortest window allowed."""
+        window_s = max(self.lifetimes * lifetime_s, self.window_s)
+        longest_s = max(USUAL_LIMIT_S, (1 + MIN_LIFETIMES) * lifetime_s)
+        return self.duration_s or min(3 + lifetime_s + window_s, longest_s)
+
 
 PILOT = StopRule(lifetimes=MIN_LIFETIMES + 0.1, window_s=6, precision=math.inf)
 
@@ -69,7 +75,8 @@ async def saturate(
     load = Load(backlog=backlog, requests=requests)
     stage = Stage(purpose=purpose, load=load, workload=workload, phase=phase, prediction=prediction)
     label = f"{'Pilot' if purpose == 'pilot' else 'Measuring μ'} for {bench.run.name_of(stage)}"
-    number = await bench.run_stage(label, stage, _Planner(stage, mix, rule), [mix], cohort)
+    planner = _Planner(stage, mix, rule, rule.expected_s(bench.rough_step_s * mix.moment(output=1)))
+    number = await bench.run_stage(label, stage, planner, [mix], cohort)
     return examine(load_run(bench.writer.folder).stages[number])
 
 
@@ -90,10 +97,10 @@ def _backlog(mix: Mix, capacity: Capacity) -> int:
 
 
 class _Planner:
-    def __init__(self, stage: Stage, mix: Mix, rule: StopRule) -> None:
+    def __init__(self, stage: Stage, mix: Mix, rule: StopRule, expected_s: float) -> None:
         self._stage, self._mix, self._rule = stage, mix, rule
         self._checked_s = 0.0
-        self._end_s = USUAL_LIMIT_S
+        self._end_s = self._expected_s = expected_s
 
     def __call__(self, rows: list[ClientRow]) -> Plan:
         elapsed_s = rows[-1].time_s - rows[0].time_s
@@ -109,7 +116,7 @@ class _Planner:
 
     def _left_s(self, rate: ServiceRate | None, elapsed_s: float) -> float:
         if rate is None:
-            return max(USUAL_LIMIT_S - elapsed_s, 10)
+            return max(self._expected_s - elapsed_s, 5)
         rule = self._rule
         wanted_s = max(rule.lifetimes * rate.lifetime_s, rule.window_s)
         if rate.window_s >= wanted_s:  # Errors fall as the square root of the time, or faster.

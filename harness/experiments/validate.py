@@ -9,11 +9,8 @@ from analysis.theory.bounds import decoding_requests, predict
 from harness.experiments.bench import Bench
 from harness.experiments.prepare import find_token_budget, learn, warm_up
 from harness.experiments.progress import say
-from harness.experiments.saturate import PILOT, USUAL_LIMIT_S, measurement, saturate
+from harness.experiments.saturate import PILOT, StopRule, measurement, saturate
 from harness.experiments.sweep import sweep, window_s
-
-# A saturated step against one of the warm-up, for telling the user how long a run will take.
-_SLOWDOWN_UNDER_LOAD = 2.0
 
 
 @dataclass(frozen=True)
@@ -25,11 +22,13 @@ class Validation:
     sweep_duration_s: float | None
 
     async def __call__(self, bench: Bench) -> None:
-        step_s = await warm_up(bench) * _SLOWDOWN_UNDER_LOAD
+        await warm_up(bench)
         await find_token_budget(bench)
-        expected = duration(self._expected_s(bench, step_s))
-        say(f"This will take about {expected}. Ctrl-C stops it and keeps the data.")
         rule = measurement(bench.run.settings.precision, self.duration_s)
+        say(
+            f"This will take about {duration(self._expected_s(bench, rule))}, or more if μ is slow "
+            "to settle. Ctrl-C stops it and keeps the data."
+        )
         for index, workload in enumerate(bench.run.workloads):
             for phase in range(len(workload.phases)):
                 pilot = await saturate(bench, "pilot", index, phase, PILOT)
@@ -38,14 +37,13 @@ class Validation:
                 if index < self.swept_workloads and measured.valid:
                     await sweep(bench, measured, self.loads, self.sweep_duration_s)
 
-    def _expected_s(self, bench: Bench, step_s: float) -> float:
+    def _expected_s(self, bench: Bench, rule: StopRule) -> float:
         total_s, capacity = 0.0, bench.run.server.capacity
         for index, workload in enumerate(bench.run.workloads):
             for mix in workload.phases:
-                lifetime_s = step_s * mix.moment(output=1)
+                lifetime_s = bench.rough_step_s * mix.moment(output=1)
                 mu = capacity.engines * max(decoding_requests(mix, capacity), 16) / lifetime_s
-                total_s += 4 + lifetime_s + max(PILOT.lifetimes * lifetime_s, PILOT.window_s)
-                total_s += self.duration_s or min(4 + max(4 * lifetime_s, 15), USUAL_LIMIT_S)
+                total_s += PILOT.expected_s(lifetime_s) + rule.expected_s(lifetime_s)
                 if index < self.swept_workloads:
                     window = self.sweep_duration_s or window_s(mu, lifetime_s)
                     total_s += len(self.loads) * (2 + 1.5 * lifetime_s + window)

@@ -90,8 +90,11 @@ def build_command(spec: LaunchSpec) -> Command:
     )
     cache = _cache_arguments(spec, spec.kv_tokens) if spec.kv_tokens else []
     inherited = {key: value for key, value in os.environ.items() if key != ENVIRONMENT_VARIABLE}
-    environment = inherited | _ENVIRONMENT | pinning
-    return Command(_program(spec.vllm_bin), [*cache, *spec.arguments], environment, uuids)
+    program = _program(spec.vllm_bin)
+    # vLLM compiles kernels with tools from its own environment, which may not be activated.
+    path = {"PATH": f"{Path(program).absolute().parent}{os.pathsep}{os.environ.get('PATH', '')}"}
+    environment = inherited | _ENVIRONMENT | pinning | path
+    return Command(program, [*cache, *spec.arguments], environment, uuids)
 
 
 def _virtual(spec: LaunchSpec, name: str) -> Command:

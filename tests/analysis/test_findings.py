@@ -74,6 +74,11 @@ def test_the_step_time_is_right_however_often_a_step_is_counted(tmp_path, counte
     assert findings.stages[0].bottleneck.step_time_s == pytest.approx(STEP_S, rel=0.002)
 
 
+def test_a_budget_stated_too_low_does_not_bend_the_step_time(tmp_path):
+    findings = found(saturated(new_run(tmp_path, Capacity(kv_tokens=100_000, token_budget=40))))
+    assert findings.stages[0].bottleneck.step_time_s == pytest.approx(STEP_S, rel=0.002)
+
+
 def test_a_run_that_did_not_reach_its_end_never_passes(tmp_path):
     writer = saturated(new_run(tmp_path))
     writer.run.complete = False
