@@ -1,5 +1,6 @@
 """The `kvgauge` command."""
 
+import io
 import sys
 
 import typer
@@ -27,6 +28,8 @@ for verb in (validate, run, workload, predict, serve, report):
 def main() -> None:
     from analysis.report.wording import printable
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A locale may have no μ.
     try:
         app()
     except InputError as error:

@@ -1,5 +1,6 @@
 """Results on stdout, as tables or as JSON."""
 
+import sys
 from collections.abc import Sequence
 
 import msgspec
@@ -15,7 +16,7 @@ _console = Console(highlight=False, markup=False, emoji=False)
 
 def print_json(record: object) -> None:
     encoded = msgspec.json.encode(record, enc_hook=lambda scalar: scalar.item())  # numpy's.
-    print(msgspec.json.format(encoded).decode())
+    sys.stdout.buffer.write(msgspec.json.format(encoded) + b"\n")
 
 
 def print_line(text: str, style: str = "") -> None:
