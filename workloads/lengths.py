@@ -63,6 +63,11 @@ class Lengths:
         return Lengths(self.low + other.low, np.fft.irfft(product, padded)[:size].clip(0))
 
 
+def counted(tokens: NDArray[np.integer]) -> Lengths:
+    low = int(tokens.min())
+    return Lengths(low, np.bincount(tokens - low) / len(tokens))
+
+
 def mixture(parts: Sequence[Lengths], weights: Sequence[float]) -> Lengths:
     low = min(part.low for part in parts)
     probabilities = np.zeros(max(part.high for part in parts) - low + 1)

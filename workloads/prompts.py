@@ -1,8 +1,10 @@
-"""Synthetic prompts of an exact length, no two of which begin alike."""
+"""Synthetic prompts of an exact length, which share only what they are meant to."""
 
 import random
 from collections.abc import Sequence
 from itertools import accumulate
+
+from workloads.draws import Segment
 
 # Each is a single token, after a space, in common vocabularies.
 WORDS = tuple(
@@ -18,27 +20,50 @@ WORDS = tuple(
     view""".split()  # noqa: SIM905
 )
 
-_HEAD_TOKENS = 8
-_POOL_TOKENS = 16_384
+_POOL_BITS = 14
+_HEAD_SLICES, _HEAD_TOKENS = 3, 3
 
 
 class Prompts:
     """Joins `pieces`, one token each, into prompts.
 
-    A prompt is a fresh random head and a slice of a ready-made pool, so a long one costs a copy.
-    vLLM chains its block hashes, so the head alone keeps a prompt out of the prefix cache. The
-    generator is never seeded: a rerun must not send the same tokens.
+    A stretch of a prompt is a few short slices of a ready-made pool and then a long one, all chosen
+    by its name, so it costs a copy. vLLM chains its block hashes, so differing heads are enough to
+    keep prompts apart. `salt` decides the pool, and must be new for a rerun to miss the cache.
     """
 
-    def __init__(self, pieces: Sequence[bytes], longest: int) -> None:
-        self._pieces = pieces
-        self._random = random.Random()
-        pool = self._random.choices(pieces, k=_POOL_TOKENS + longest)
+    def __init__(self, pieces: Sequence[bytes], longest: int, salt: int) -> None:
+        pool = random.Random(salt).choices(pieces, k=(1 << _POOL_BITS) + longest)
         self._pool = b"".join(pool)
         self._offsets = [0, *accumulate(map(len, pool))]
+        self._salt, self._random = salt, random.Random()
 
-    def make(self, tokens: int) -> bytes:
-        head = self._random.choices(self._pieces, k=min(tokens, _HEAD_TOKENS))
-        start = self._random.randrange(_POOL_TOKENS)
-        end = start + tokens - len(head)
-        return b"".join(head) + self._pool[self._offsets[start] : self._offsets[end]]
+    def make(self, tokens: int, shared: Sequence[Segment] = ()) -> bytes:
+        parts = []
+        for name, length in (*shared, (self._random.getrandbits(60), tokens)):
+            left = min(length, tokens)
+            tokens -= left
+            bits = hash((self._salt, name))
+            for most in (*[_HEAD_TOKENS] * _HEAD_SLICES, left):
+                bits, start = divmod(bits, 1 << _POOL_BITS)
+                end = start + min(most, left)
+                parts.append(self._pool[self._offsets[start] : self._offsets[end]])
+                left -= end - start
+        return b"".join(parts)
+
+
+class Sent:
+    """Remembers what prompts began with, as a cache that never forgets would."""
+
+    def __init__(self) -> None:
+        self._longest: dict[int, int] = {}
+
+    def add(self, shared: Sequence[Segment]) -> int:
+        """Returns how many of the leading tokens had been sent before."""
+        path = repeated = 0
+        for name, length in shared:
+            before = self._longest.get(key := hash((path, name)), 0)
+            self._longest[key] = max(before, length)
+            repeated += min(before, length)
+            path = hash((key, length))
+        return repeated

@@ -1,97 +1,98 @@
-"""Read a WORKLOAD argument: a preset, a TOML file or the inline syntax."""
+"""Read a WORKLOAD argument: a preset, a file, or the inline syntax."""
 
 import math
 import os
 import re
-import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from workloads import tables
 from workloads.errors import InputError
-from workloads.lengths import parse_lengths
-from workloads.model import Mix, RequestClass, Workload
-from workloads.presets import PRESETS
+from workloads.lengths import MAX_TOKENS, parse_lengths
+from workloads.model import Drawn, Mix, Workload
+from workloads.presets import LONGBENCH, PRESETS, RESTORE
+from workloads.tables import Table
+from workloads.traffic import Source, Synthetic
 
-MAX_FILE_BYTES = 1 << 20
-MAX_CLASSES = 100
-
-Table = dict[str, Any]
+MAX_TURNS = 100
+_FILE_NAME = re.compile(r"\.(toml|csv|tsv|txt|jsonl?|ndjson|gz|parquet)$", re.IGNORECASE)
 
 
-def load_workload(argument: str) -> Workload:
+def open_source(argument: str, folder: Path = Path(), **settings: object) -> Source:
+    """Files are looked for from `folder`. `settings` are added to the argument's own."""
     text = argument.strip()
-    if phases := PRESETS.get(text.lower()):
-        return _workload(text.lower(), [_inline(phase) for phase in phases])
-    if text.lower().endswith(".toml") or os.path.isfile(text):
-        return _from_file(Path(text))
-    if "=" in text:
-        return _workload(text, [_inline(text)])
-    raise InputError(
-        f"There is no workload {text!r}. Give a preset ({', '.join(PRESETS)}), a TOML file, "
-        "or lengths such as prompt=10..1600,output=128."
-    )
+    head, rest = text, ""
+    if not os.path.exists(folder / text) and (found := re.search(r",\s*[\w-]+\s*=", text)):
+        head, rest = text[: found.start()].strip(), text[found.start() :]
+    path = folder / os.path.expanduser(head)
+    if "=" in head and not os.path.exists(path):
+        if settings:
+            raise InputError("--window is for a trace file. Leave it out.")
+        return Synthetic(_workload(text, [_inline(text)]))
+    return _named(head, tables.inline(rest) | settings, folder)
+
+
+def _named(head: str, settings: Table, folder: Path) -> Source:
+    name, path = head.lower(), folder / os.path.expanduser(head)
+    if phases := PRESETS.get(name):
+        if settings:
+            raise InputError(
+                f"{name} takes no settings. To change it, write its lengths: {phases[0]}."
+            )
+        return Synthetic(_workload(name, [_inline(phase) for phase in phases]))
+    if name == RESTORE:
+        from workloads.restore import Restore
+
+        return Restore.from_settings(settings)
+    if name != LONGBENCH and not (_FILE_NAME.search(name) or (head and os.path.exists(path))):
+        raise InputError(
+            f"There is no workload {head!r}. Give a preset ({', '.join(PRESETS)}, {LONGBENCH}, "
+            f"{RESTORE}), a TOML or trace file, or lengths such as prompt=10..1600,output=128."
+        )
+    if name.endswith(".toml") or (name != LONGBENCH and _looks_like_toml(path)):
+        return _from_file(path, settings)
+
+    from workloads.longbench.source import LongBench, holds_longbench
+    from workloads.traces.source import open_trace
+
+    if name == LONGBENCH:
+        return LongBench.from_settings(settings, folder)
+    if holds_longbench(path):
+        return LongBench.from_settings(settings | {"file": head}, folder)
+    return open_trace(path, settings)
+
+
+def _looks_like_toml(path: Path) -> bool:
+    if (_FILE_NAME.search(path.name) and path.suffix.lower() != ".txt") or not os.path.isfile(path):
+        return False
+    with path.open("rb") as file:
+        return bool(re.search(rb"(?im)^\W*(prompt|source)\W*=", file.read(tables.MAX_FILE_BYTES)))
 
 
 def _inline(text: str) -> Table:
-    classes = []
-    for part in filter(str.strip, text.split(";")):
-        fields = [field.partition("=") for field in re.split(r",(?![^()]*\))", part.strip(" ,"))]
-        classes.append(_table((key, value) for key, _, value in fields))
-    return {"class": classes}
+    return {"class": [tables.inline(part) for part in text.split(";") if part.strip()]}
 
 
-def _from_file(path: Path) -> Workload:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError("it is over 1 MiB, too large for a workload file.")
-        top = _table(tomllib.loads(path.read_text(encoding="utf-8-sig")).items())
+def _from_file(path: Path, settings: Table) -> Source:
+    with tables.toml_file(path) as top:
+        top |= settings
+        if source := str(top.pop("source", "")):
+            if source.lower().endswith(".toml") or _looks_like_toml(path.parent / source):
+                raise InputError(f"source names a trace, {LONGBENCH} or {RESTORE}, not TOML.")
+            return _named(source, top, path.parent)
         name = str(top.pop("name", path.stem))
         if "phase" not in top:
-            return _workload(name, [top])
-        _allow(top, "phase")
-        return _workload(name, _tables(top, "phase"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f'{path} is not valid TOML: {error}. Ranges need quotes, as in prompt = "10..1600".'
-        ) from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+            return Synthetic(_workload(name, [top]))
+        tables.allow(top, "phase")
+        return Synthetic(_workload(name, tables.tables(top, "phase")))
 
 
-def _table(pairs: Iterable[tuple[str, Any]]) -> Table:
-    table: Table = {}
-    for key, value in pairs:
-        if (name := key.strip().lower()) in table:
-            raise InputError(f"{name!r} is given twice. Keep one, or separate classes with ';'.")
-        table[name] = value
-    return table
-
-
-def _tables(parent: Table, key: str) -> list[Table]:
-    tables = parent[key]
-    if not (isinstance(tables, list) and tables and all(isinstance(t, dict) for t in tables)):
-        raise InputError(f"Write each {key} as a [[{key}]] table with a prompt and an output.")
-    if len(tables) > MAX_CLASSES:
-        raise InputError(f"There are over {MAX_CLASSES} [[{key}]] tables. Merge some.")
-    return [_table(table.items()) for table in tables]
-
-
-def _allow(table: Table, *keys: str) -> None:
-    if unknown := sorted(table.keys() - set(keys)):
-        raise InputError(f"Unexpected key {unknown[0]!r}: here you can use {', '.join(keys)}.")
-
-
-def _proportions(tables: Sequence[Table], key: str) -> list[float]:
+def _proportions(parts: Sequence[Table], key: str) -> list[float]:
     """Take `key` out of each table, scaled to sum to 1. If none has it, they are equal."""
-    if len({key in table for table in tables}) > 1:
+    if len({key in table for table in parts}) > 1:
         raise InputError(f"A {key} is missing. Give one everywhere, or nowhere for equal parts.")
     numbers = []
-    for table in tables:
+    for table in parts:
         value = table.pop(key, 1)
         try:
             numbers.append(float(str(value)))
@@ -110,16 +111,30 @@ def _workload(name: str, phases: Sequence[Table]) -> Workload:
 def _mix(phase: Table, share: float) -> Mix:
     classes = [phase]
     if "class" in phase:
-        _allow(phase, "class")
-        classes = _tables(phase, "class")
+        tables.allow(phase, "class")
+        classes = tables.tables(phase, "class")
     for table in classes:
-        _allow(table, "prompt", "output", "weight")
+        tables.allow(table, "prompt", "output", "weight", "prefix", "prefixes", "turns")
     return Mix(tuple(map(_request_class, classes, _proportions(classes, "weight"))), share)
 
 
-def _request_class(table: Table, weight: float) -> RequestClass:
+def _request_class(table: Table, weight: float) -> Drawn:
     for key in ("prompt", "output"):
         if key not in table:
             raise InputError(f"The {key} length is missing. Add one, as in {key}=128.")
         parse_lengths(str(table[key]))
-    return RequestClass(str(table["prompt"]).strip(), str(table["output"]).strip(), weight)
+    if "prefixes" in table and "prefix" not in table:
+        raise InputError("prefixes needs their length. Add one, as in prefix=1024.")
+    each = Drawn(
+        str(table["prompt"]).strip(),
+        str(table["output"]).strip(),
+        weight,
+        tables.whole(table, "prefix", 0, MAX_TOKENS),
+        tables.whole(table, "prefixes", 1, 1_000_000),
+        tables.whole(table, "turns", 1, MAX_TURNS),
+    )
+    if each.turns > 1 and each.longest > MAX_TOKENS:
+        raise InputError(
+            f"A conversation may pass {MAX_TOKENS:,} tokens. Use fewer or shorter turns."
+        )
+    return each

@@ -1,8 +1,8 @@
 import pytest
 
+from tests.fitting import load_workload
 from workloads.errors import InputError
 from workloads.presets import PRESETS
-from workloads.spec import load_workload
 
 TOML = """
 name = "mixed"

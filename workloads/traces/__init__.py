@@ -1,0 +1,1 @@
+"""Recorded traffic: public traces, and logs of one's own."""
