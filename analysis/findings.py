@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from analysis.measure.latency import Latency, latency
+from analysis.measure.engines import Engine, engines
+from analysis.measure.latency import Latency, latency, throughput
 from analysis.measure.limit import Bottleneck, bottleneck
-from analysis.measure.rate import MIN_LIFETIMES, ServiceRate, service_rate
+from analysis.measure.rate import MIN_LIFETIMES, MIN_REQUESTS, ServiceRate, service_rate
+from analysis.measure.restore import visits
+from analysis.measure.sampling import row_error
 from analysis.measure.stability import Stability, stability
 from analysis.measure.validity import Doubt, stage_doubts
 from analysis.run.reader import Recording, StageData
@@ -25,13 +28,14 @@ class StageFindings:
     rate: ServiceRate | None = None
     bottleneck: Bottleneck | None = None
     stability: Stability | None = None
+    engines: list[Engine] = field(default_factory=list)
 
     @property
     def valid(self) -> bool:
         return not any(doubt.fatal for doubt in self.doubts)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Row:
     """One workload's μ, measured and predicted. `gap` is (predicted − measured) / measured."""
 
@@ -44,6 +48,10 @@ class Row:
     prediction: Prediction | None = None
     gap: float | None = None
     verdict: Verdict = "inconclusive"
+    # The interval for a test split's own rows. `mu_interval` is then for the whole data set.
+    test_interval: tuple[float, float] | None = None
+    # μ of one engine while the others idle.
+    mu_one_engine: float | None = None
 
 
 @dataclass(frozen=True)
@@ -87,17 +95,24 @@ def examine(data: StageData) -> StageFindings:
     found = StageFindings(data, times, stage_doubts(data, times))
     if stage.purpose == "sweep":
         return replace(found, stability=stability(data.client, stage))
-    if not stage.load.backlog:
+    if stage.load.backlog:
+        rate = service_rate(data.client, stage, data.mix)
+        found = replace(found, rate=rate, bottleneck=bottleneck(data, rate) if rate else None)
+        if rate:
+            found = replace(found, engines=engines(data, rate.start_s, rate.end_s, rate.mu))
+    elif stage.purpose == "load" and data.capacity.engines > 1 and times.requests:
+        flow, span = throughput(data), (data.requests.sent_s.min(), data.requests.end_s.max())
+        rate_seen = flow.requests_per_s if flow else times.requests / (span[1] - span[0])
+        found = replace(found, engines=engines(data, *span, rate_seen))
+    if stage.ending != "done":
         return found
-    rate = service_rate(data.client, stage, data.run.mix_of(stage))
-    seen = bottleneck(data, rate, data.run.server.capacity) if rate else None
-    doubts = found.doubts + (list(_saturation_doubts(rate, seen)) if stage.ending == "done" else [])
-    return replace(found, rate=rate, bottleneck=seen, doubts=doubts)
+    more = _saturation_doubts(found.rate, found.bottleneck) if stage.load.backlog else ()
+    return replace(found, doubts=[*found.doubts, *more, *_slow_engines(found)])
 
 
 def analyse(recording: Recording) -> Findings:
     run = recording.run
-    stages = [examine(data) for data in recording.stages]
+    stages = [examine(data) for data in recording.stages if not data.stage.superseded]
     rows, sweep = [], []
     for index in range(len(run.workloads)):
         own = [each for each in stages if each.data.stage.workload == index]
@@ -109,9 +124,11 @@ def analyse(recording: Recording) -> Findings:
     doubts += [(f"{p.workload} at {p.rate:.3g} req/s", d) for p in sweep for d in p.doubts]
     for each in stages:
         stage = each.data.stage
-        if stage.purpose == "load" or (stage.workload is None and stage.ending != "done"):
+        aside = stage.workload is None or stage.purpose == "solo"
+        if stage.ending != "done" if aside else not run.settings.saturate:
             doubts += [("", doubt) for doubt in each.doubts]
-    if not run.complete and all(stage.ending == "done" for stage in run.stages):
+    doubts += [("", doubt) for doubt in _not_evicted(stages)]
+    if not run.complete and all(each.data.stage.ending == "done" for each in stages):
         doubts.append(("", Doubt("interrupted", "The run was stopped before it finished.")))
     return Findings(run, stages, rows, sweep, doubts + [("", doubt) for doubt in _missing(run)])
 
@@ -123,6 +140,12 @@ def _saturation_doubts(rate: ServiceRate | None, seen: Bottleneck | None) -> Ite
             f"The server was not held saturated for the {MIN_LIFETIMES:g} request lifetimes (and "
             "4 s) that μ needs. Run for longer, or leave the length for kvgauge to choose.",
         )
+    elif rate.mu * rate.window_s < MIN_REQUESTS:
+        yield Doubt(
+            "short_window",
+            f"Under {MIN_REQUESTS} requests were served while μ was measured. Run for longer, or "
+            "leave the length for kvgauge to choose.",
+        )
     if seen and seen.saturated is False:
         cause = (
             "requests piled up in the API server instead, so this rate is the front end's and not "
@@ -131,6 +154,34 @@ def _saturation_doubts(rate: ServiceRate | None, seen: Bottleneck | None) -> Ite
             else "it can serve more than was measured. Check that load reaches every engine."
         )
         yield Doubt("not_saturated", f"An engine's queue kept emptying: {cause}")
+
+
+def _slow_engines(found: StageFindings) -> Iterator[Doubt]:
+    if not (slow := [each for each in found.engines if each.slow]):
+        return
+    run = found.data.run
+    names = (
+        f"{run.engine_name(each.engine)} steps {1 - (each.relative_speed or 0):.0%} slower"
+        for each in slow
+    )
+    message = f"Against the other engines, {' and '.join(names)}."
+    # In turn, the slowest gets as many requests as any, so the sum of their rates cannot be held.
+    held_back = bool(found.rate and run.server.more_urls and run.settings.router == "round-robin")
+    if held_back:
+        rate = min(each.requests_per_s for each in slow) * len(found.engines)
+        message += f" Round robin would overload it beyond about {rate:.3g} req/s in all."
+    cure = " Check its GPU's clocks, power and other users, and its share of the CPU."
+    yield Doubt("slow_engine", message + cure, fatal=held_back)
+
+
+def _not_evicted(stages: list[StageFindings]) -> Iterator[Doubt]:
+    again = visits([each.data for each in stages]).get("return")
+    if again and (again.cache_hits or 0) > 0.1:
+        yield Doubt(
+            "not_evicted",
+            f"{again.cache_hits:.0%} of the returning prompts were still in the GPU's cache, so "
+            "this does not time a restore. Check that --kv-tokens is the cache's real size.",
+        )
 
 
 def _row(run: Run, index: int, stages: list[StageFindings]) -> Row:
@@ -151,6 +202,12 @@ def _row(run: Run, index: int, stages: list[StageFindings]) -> Row:
     seen = measured[time_shares.index(max(time_shares))].bottleneck
     row = replace(row, mu_measured=mu, mu_interval=(low, high))
     row = replace(row, limit=seen.limit if seen else "unknown")
+    if workload.estimate:
+        wide = 1 + math.hypot(row_error(workload.phases[0]), *errors)
+        row = replace(row, test_interval=(low, high), mu_interval=(min(mu / wide, low), mu * wide))
+    solos = [each for each in stages if each.data.stage.purpose == "solo" and each.valid]
+    if len(alone := [each.rate.mu for each in solos if each.rate]) == len(shares):
+        row = replace(row, mu_one_engine=in_turn(shares, alone))
     if run.verb != "validate":
         return row
     predictions = [each.data.stage.prediction for each in measured if each.data.stage.prediction]
@@ -162,7 +219,7 @@ def _row(run: Run, index: int, stages: list[StageFindings]) -> Row:
 def _judged(row: Row, prediction: Prediction, tolerance: float) -> Row:
     assert row.mu_measured
     assert row.mu_interval
-    low, high = row.mu_interval
+    low, high = row.test_interval or row.mu_interval
     row = replace(row, prediction=prediction, gap=prediction.mu_predicted / row.mu_measured - 1)
     if any(doubt.fatal for doubt in row.doubts):
         return row
@@ -219,6 +276,12 @@ def _point(row: Row, found: StageFindings) -> SweepPoint:
 
 
 def _missing(run: Run) -> Iterator[Doubt]:
+    for workload in run.workloads:
+        if (origin := workload.origin) and (origin.failed or origin.unfit):
+            cure = " Without the longest, the load is lighter than the trace's." * bool(
+                origin.unfit
+            )
+            yield Doubt("rows_left_out", f"This run used {origin.describe()}.{cure}", fatal=False)
     if not run.server.has_metrics:
         message = (
             "The server has no vLLM /metrics, so KV use, the limit and other people's traffic "

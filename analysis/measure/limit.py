@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
+from analysis.measure.cache import cached_tokens
 from analysis.measure.rate import ServiceRate
-from analysis.measure.steps import computed_tokens_a_second, step_time_s
+from analysis.measure.steps import step_time_s
 from analysis.run.reader import StageData
-from analysis.run.schema import Capacity, Limit
-from analysis.theory.bounds import usable_kv_tokens
+from analysis.run.schema import Limit
+from analysis.theory.admission import FULL, prompts_are_large
+from analysis.theory.bounds import computed_tokens, usable_kv_tokens
+from analysis.theory.sharing import sharing
 
-_FULL = 0.85
 _NEARLY_FULL = 0.93
 _BACKLOGGED_SHARE = 0.8
 
@@ -23,8 +25,10 @@ class Bottleneck:
     max_num_seqs: int | None = None
 
 
-def bottleneck(data: StageData, rate: ServiceRate, capacity: Capacity) -> Bottleneck:
-    step_s = step_time_s(data, rate, capacity)
+def bottleneck(data: StageData, rate: ServiceRate) -> Bottleneck:
+    capacity = data.capacity
+    shared = sharing(data.mix, capacity, cached_tokens(data, rate.start_s, rate.end_s))
+    step_s = step_time_s(data, rate, shared)
     seen = data.scrapes[data.scrapes.time_s.between(rate.start_s, rate.end_s)]
     if seen.waiting.isna().all():
         return Bottleneck("unknown", None, step_s)
@@ -40,19 +44,25 @@ def bottleneck(data: StageData, rate: ServiceRate, capacity: Capacity) -> Bottle
         use["kv_cache"] = seen.kv_usage.mean()
     prompt_fits = True
     if capacity.kv_tokens and use:
-        usable = usable_kv_tokens(data.run.mix_of(data.stage), capacity) / capacity.kv_tokens
+        usable = usable_kv_tokens(shared, capacity) / capacity.kv_tokens
         # A cache is full, however much is free, if the waiting prompt does not fit in the rest.
         prompt_fits = 1 - use["kv_cache"] > 2 * (1 - usable)
-        use["kv_cache"] = max(use["kv_cache"] / usable, 0 if prompt_fits else _FULL)
+        use["kv_cache"] = max(use["kv_cache"] / usable, 0 if prompt_fits else FULL)
     if capacity.token_budget and step_s:
-        tokens = computed_tokens_a_second(data, rate) * step_s / capacity.engines
-        use["token_budget"] = tokens / capacity.token_budget
+        tokens = rate.mu * computed_tokens(data.mix, data.mix.expect(shared.cached))
+        use["token_budget"] = tokens * step_s / capacity.engines / capacity.token_budget
+    # With large prompts the cache's level says little: some always wait to fit. What tells is
+    # whether the steps were full all the same.
+    if prompts_are_large(shared, capacity):
+        if "token_budget" not in use:
+            return Bottleneck("unknown", True, step_s)
+        use["kv_cache"], prompt_fits = FULL, False
     ceiling = capacity.max_num_seqs or int(seen.running.max())
     # With no stated ceiling, a flat top shows one only if nothing else explains the queue.
     unexplained = prompt_fits and "token_budget" in use and max(use.values()) < _NEARLY_FULL
     if capacity.max_num_seqs or unexplained:
         use["max_num_seqs"] = seen.running.mean() / max(ceiling, 1)
-    if max(use.values(), default=0) < _FULL:
+    if max(use.values(), default=0) < FULL:
         return Bottleneck("unknown", True, step_s)
     limit = max(use, key=lambda name: use[name])
     return Bottleneck(limit, True, step_s, ceiling if limit == "max_num_seqs" else None)

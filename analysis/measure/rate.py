@@ -23,6 +23,7 @@ _BINS = 40
 _SETTLE_AFTER_COHORT = 0.25
 _SETTLE_FROM_COLD = 3.0
 MIN_LIFETIMES = 2.0
+MIN_REQUESTS = 16
 
 
 @dataclass(frozen=True)

@@ -1,39 +1,83 @@
 """The step time b, which vLLM does not export, and the token budget, seen from outside."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
 from analysis.measure.rate import ServiceRate
 from analysis.run.reader import StageData
-from analysis.run.schema import Capacity
+from analysis.theory.admission import prompts_are_large
+from analysis.theory.sharing import Sharing
 from workloads.lengths import Floats
 
 _FEW_DECODING = 4
 
 
-def step_time_s(data: StageData, rate: ServiceRate, capacity: Capacity) -> float | None:
+def step_time_s(data: StageData, rate: ServiceRate, shared: Sharing) -> float | None:
     """The mean time of one engine's step in a saturated window.
 
     vLLM's step counter is exact with one API server, but each further one counts the steps
     again. So it is believed only if the token streams, which tick once a step, bear it out.
     """
+    capacity = data.capacity
     counted, ticked = _counted_steps(data, rate.edges_s), _ticked_steps(data, rate.edges_s)
     steps = counted
     if ticked is not None and (counted is None or counted.sum() > 1.15 * ticked.sum()):
         steps = ticked
     steps_a_second = 0.0 if steps is None else rate.steady_rate(steps)
-    # With few requests decoding, both miss steps that hold only unfinished prefill. The work
-    # done needs at least this many. Otherwise this is left out, or it would hide a wrong budget.
-    if capacity.token_budget and rate.mu * rate.lifetime_s < _FEW_DECODING * capacity.engines:
-        tokens_a_second = computed_tokens_a_second(data, rate) / capacity.engines
-        steps_a_second = max(steps_a_second, tokens_a_second / capacity.token_budget)
+    # Both miss steps that hold only unfinished prefill. Counting those takes the budget on trust,
+    # so it is done only where they are likely, or it would hide a wrong budget.
+    few = rate.mu * rate.lifetime_s < _FEW_DECODING * capacity.engines
+    if capacity.token_budget and (few or prompts_are_large(shared, capacity)):
+        if capacity.engines == 1:
+            steps_a_second = rate.steady_rate(_retraced_steps(data, rate.edges_s, shared))
+        elif data.stage.prediction:  # Requests cannot be told apart by engine; the pilot's could.
+            return data.stage.prediction.step_time_s
+        else:
+            return None
     return 1 / steps_a_second if steps_a_second > 0 else None
 
 
-def computed_tokens_a_second(data: StageData, rate: ServiceRate) -> float:
-    mix = data.run.mix_of(data.stage)
-    return rate.mu * (mix.moment(prompt=1) + mix.moment(output=1) - 1)
+def _retraced_steps(data: StageData, edges_s: Floats, shared: Sharing) -> Floats:
+    """Steps in each bin, from the requests' own timelines.
+
+    Prompts are computed in turn. From one's first token to the next's, the streams tick once a
+    step while the next waits to fit, and then its prefill takes its tokens over the budget.
+    """
+    capacity, mix = data.capacity, shared.mix
+    assert capacity.token_budget
+    started = data.requests[data.requests.chunks > 0].sort_values("first_token_s")
+    own, computed = (
+        started.planned_prompt_tokens.to_numpy() * (1 - mix.expect(saved) / mix.moment(prompt=1))
+        for saved in (shared.held_by_others, shared.cached)
+    )
+    streams, firsts = data.chunk_times(started), started.first_token_s.to_numpy()
+    per_chunk = (started.output_tokens / started.chunks).fillna(1).to_numpy()
+    steps, running = [0.0], [0]
+
+    def tokens_by(index: int, moment: float) -> float:
+        return float(np.searchsorted(streams[index], moment, "right") * per_chunk[index])
+
+    def ticks(start: float, end: float) -> float:
+        return max((tokens_by(i, end) - tokens_by(i, start) for i in running), default=0.0)
+
+    def fits(index: int, moment: float) -> bool:
+        others = [i for i in running if streams[i][-1] > moment]
+        held = sum(own[i] + tokens_by(i, moment) for i in others) + own[index]
+        room = capacity.kv_tokens or math.inf
+        return not others or (held <= room and len(others) != capacity.max_num_seqs)
+
+    for index, (before, first) in enumerate(pairwise(firsts), 1):
+        running = [i for i in running if streams[i][-1] > before]
+        moments = [before, *sorted(streams[i][-1] for i in running)]
+        admitted = min(next(moment for moment in moments if fits(index, moment)), first)
+        prefill = computed[index] / max(capacity.token_budget - len(running), 1)
+        steps.append(max(ticks(before, first), ticks(before, admitted) + prefill))
+        running.append(index)
+    total = np.cumsum(steps)
+    beyond = (edges_s - firsts[-1]).clip(0) * total[-1] / max(np.ptp(firsts), 1e-9)
+    return np.asarray(np.diff(np.interp(edges_s, firsts, total) + beyond))
 
 
 def _counted_steps(data: StageData, edges_s: Floats) -> Floats | None:

@@ -30,6 +30,9 @@ Kind = Literal[
     "no_metrics",
     "scrape_gaps",
     "no_gpu",
+    "slow_engine",
+    "rows_left_out",
+    "not_evicted",
 ]
 
 _MAX_FAILED_SHARE = 0.01
@@ -84,6 +87,8 @@ def _lengths(data: StageData) -> Iterator[Doubt]:
     }
     for part, cause in causes.items():
         planned, counted = ok[f"planned_{part}_tokens"], ok[f"{part}_tokens"]
+        if part == "output" and data.run.is_natural(data.stage):
+            planned = planned.clip(upper=counted)
         if wrong := int((planned != counted).sum()):
             yield Doubt(
                 "length_mismatch",
@@ -116,7 +121,7 @@ def _late_client(data: StageData, latency: Latency) -> Iterator[Doubt]:
 
 
 def _server(data: StageData) -> Iterator[Doubt]:
-    if missed := len(data.server) - len(data.scrapes):
+    if missed := int(data.server.engine.isna().sum()):
         message = f"{missed:,} scrapes of /metrics failed, leaving gaps in the queue and KV series."
         yield Doubt("scrape_gaps", message, fatal=False)
     counters = data.scrapes.groupby("engine")[_COUNTERS]
@@ -157,10 +162,14 @@ def _accounts(data: StageData, served: "pd.Series[float]") -> Iterator[Doubt]:
     # Older releases count it when a preempted request asks for, and finds, its own blocks.
     asked_again = max(0, served.cache_queries - served.prompt_tokens)
     planned_hits = data.run.template_tokens * len(requests) + asked_again
+    # Of two prompts that begin alike, either may reach the engine first.
+    planned_hits += requests.repeated_tokens.sum()
+    if data.stage.purpose in ("resident", "return"):
+        return
     if served.cache_hits - planned_hits > _MAX_TOKEN_ERROR * sent_prompt:
         yield Doubt(
             "cache_hits",
             f"{served.cache_hits:,.0f} of {sent_prompt:,.0f} prompt tokens came from the prefix "
-            "cache, though no prompts share a prefix. Look for other traffic or a proxy that adds "
-            "a system prompt, or serve with --no-enable-prefix-caching.",
+            "cache, more than the prompts share. Look for other traffic or a proxy that adds a "
+            "system prompt, or serve with --no-enable-prefix-caching.",
         )

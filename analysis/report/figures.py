@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from analysis.findings import Findings, StageFindings, SweepPoint
 from analysis.measure.latency import measured_requests, time_to_first_token
+from analysis.measure.restore import VISITS
 from analysis.report.wording import number
 
 STYLE = {
@@ -59,6 +60,10 @@ def plots(findings: Findings) -> Iterator[Plot]:
             yield _latency(f"latency-{index}", f"Latency against load: {name}", points)
     if saturated:
         yield _timelines("saturated", "While μ was measured", saturated)
+    if several := [each for each in saturated or loaded if each.engines]:
+        yield _engines(several[0])
+    if returns := [each for each in stages if each.data.stage.purpose in VISITS]:
+        yield _waits("restore", "Waiting time on each visit to a prefix", returns)
     if saturated or loaded:
         yield _shapes(saturated or loaded)
     if findings.run.gpus and stages:
@@ -72,8 +77,12 @@ def _grid(rows: int, columns: int, height: float) -> tuple[Figure, list[Axes]]:
 
 def _label(found: StageFindings) -> str:
     stage = found.data.stage
+    if stage.purpose in VISITS:
+        return stage.purpose
     if stage.load.rate:
         return f"{number(stage.load.rate, 3)} req/s"
+    if stage.load.replay_speed:
+        return f"replayed at {stage.load.replay_speed:g}×"
     if stage.load.concurrency:
         return f"{stage.load.concurrency:,} at a time"
     return _short(found.data.run.name_of(stage))
@@ -163,6 +172,24 @@ def _timeline(queue: Axes, cache: Axes, found: StageFindings) -> None:
     cache.yaxis.set_major_formatter(PercentFormatter(1))
     for axes in (queue, cache):
         axes.set_xlim(0, max(client.time_s.max() - zero, 0.1))
+
+
+def _engines(found: StageFindings) -> Plot:
+    figure, (served, queue, cache) = _grid(1, 3, 3.2)
+    scrapes = found.data.scrapes
+    scrapes = scrapes[scrapes.time_s <= (found.rate.end_s if found.rate else np.inf)]
+    for index, (_, own) in enumerate(scrapes.groupby("engine")):
+        seconds, color = own.time_s - scrapes.time_s.min(), f"C{index}"
+        tokens = own.output_tokens - own.output_tokens.iloc[0]
+        _line(served, seconds, tokens, color, f"engine {index}")
+        _line(queue, seconds, own.waiting, color)
+        _line(cache, seconds, own.kv_usage, color)
+    served.set(title="Output tokens so far", xlabel="seconds")
+    queue.set(title="Requests waiting", xlabel="seconds")
+    cache.set(title="KV cache in use", xlabel="seconds", ylim=(0, 1.04))
+    cache.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside lower center", ncols=8)
+    return Plot("engines", f"Each engine: {_label(found)}", "", figure)
 
 
 def _waits(name: str, title: str, stages: Sequence[StageFindings]) -> Plot:

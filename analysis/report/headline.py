@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from analysis.findings import Findings, Row, SweepPoint
-from analysis.report.wording import LIMITS, number, percent
+from analysis.report.wording import LIMITS, number, percent, span
 
 VIRTUAL_NOTICE = (
     "Virtual GPU: a real vLLM with the forward pass replaced by a timed wait. "
@@ -29,6 +29,7 @@ def headline(findings: Findings) -> Headline:
     trusted = [row for row in findings.rows if not any(doubt.fatal for doubt in row.doubts)]
     points = [_capacity(row) for row in trusted if row.mu_measured]
     points += [_surprise(point) for point in findings.sweep if point.verdict == "fail"]
+    points += [doubt.message for _, doubt in findings.doubts if doubt.kind == "slow_engine"]
     outcome: str = findings.verdict
     if findings.run.verb == "run":
         outcome = "done" if findings.valid else "inconclusive"
@@ -66,6 +67,10 @@ def _as_expected(point: SweepPoint) -> bool:
 def _capacity(row: Row) -> str:
     text = f"{row.workload} sustains {number(row.mu_measured, 3)} requests a second"
     text += f"; at that rate {_REASONS[row.limit]}." if row.limit in _REASONS else "."
+    if row.test_interval:
+        text += f" With so few test rows, the data set's rate lies in {span(row.mu_interval)}."
+    if row.mu_measured and row.mu_one_engine:
+        text += f" That is {row.mu_measured / row.mu_one_engine:.2f} times one engine's rate."
     if (predicted := row.prediction) and row.verdict == "fail":
         text += f" Theory predicts {number(predicted.mu_predicted, 3)}."
     if predicted and row.limit not in (predicted.limit, "unknown"):

@@ -1,15 +1,21 @@
 """Findings as plain data, for --json and CSV: seconds, tokens and requests a second."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+import msgspec
 import pandas as pd
 
-from analysis.findings import Findings, Row, SweepPoint
+from analysis.findings import Findings, Row, StageFindings, SweepPoint
+from analysis.measure.cache import cache_use
+from analysis.measure.engines import imbalance
 from analysis.measure.latency import Latency, Throughput, latency, throughput
+from analysis.measure.restore import speedup, visits
+from workloads.model import Workload
 
 
-def row_record(row: Row) -> dict[str, Any]:
+def row_record(findings: Findings, row: Row) -> dict[str, Any]:
     predicted = row.prediction
     rates = [each.rate for each in row.stages if each.rate]
     window_s = sum(rate.window_s for rate in rates)
@@ -29,6 +35,21 @@ def row_record(row: Row) -> dict[str, Any]:
         "completions_per_s": rates[0].completions / window_s if len(rates) == 1 else None,
         "window_s": window_s,
         "server_time_s": sum(float(t.max() - t.min()) for t in clocks if len(t)),
+        "mu_test_interval": row.test_interval,
+        "mu_one_engine": row.mu_one_engine,
+        "scaling": row.mu_one_engine and (row.mu_measured or 0) / row.mu_one_engine,
+        **_traffic_record(findings.run.workloads[findings.rows.index(row)], row.stages),
+    }
+
+
+def _traffic_record(workload: Workload, stages: Sequence[StageFindings]) -> dict[str, Any]:
+    """Of several phases, the engines and the cache are those of the first."""
+    engines, cache = (stages[0].engines, cache_use(stages[0].data)) if stages else ([], None)
+    return {
+        "source": msgspec.to_builtins(workload.origin),
+        "prefix_cache": cache and asdict(cache),
+        "engines": [asdict(engine) for engine in engines],
+        "imbalance": imbalance(engines),
     }
 
 
@@ -59,7 +80,7 @@ def summary(findings: Findings) -> dict[str, Any]:
         return {
             "verdict": findings.verdict,
             **common,
-            "rows": [row_record(row) for row in findings.rows],
+            "rows": [row_record(findings, row) for row in findings.rows],
             "sweep": [sweep_record(point) for point in findings.sweep],
         }
     return {**common, **load_record(findings)}
@@ -67,10 +88,12 @@ def summary(findings: Findings) -> dict[str, Any]:
 
 def load_record(findings: Findings) -> dict[str, Any]:
     """The figures of `kvgauge run`, over every stage that sent the user's workload."""
-    stages = [each.data for each in findings.stages if each.data.stage.workload is not None]
+    found = [each for each in findings.stages if each.data.stage.workload is not None]
+    stages = [each.data for each in found]
+    restore = visits(stages)
     requests = pd.concat([data.requests for data in stages]) if stages else None
     statuses = requests.status.value_counts() if requests is not None else pd.Series()
-    flow = throughput(stages[0]) if stages and not findings.rows else None
+    flow = throughput(stages[0]) if stages and not (findings.rows or restore) else None
     record = {
         "requests_ok": int(statuses.get("ok", 0)),
         "requests_failed": int(statuses.get("failed", 0)),
@@ -78,9 +101,12 @@ def load_record(findings: Findings) -> dict[str, Any]:
         "output_tokens": int(sum(data.requests.output_tokens.sum() for data in stages)),
         **_latency_record(latency(*stages)),
         **(asdict(flow) if flow else dict.fromkeys(Throughput.__dataclass_fields__)),
+        **_traffic_record(findings.run.workloads[0], found),
+        "restore": {name: asdict(visit) for name, visit in restore.items()} or None,
+        "restore_speedup": speedup(restore),
     }
     if findings.run.settings.saturate:
-        row = row_record(findings.rows[0])
+        row = row_record(findings, findings.rows[0])
         keys = (
             "mu_measured",
             "mu_interval",
@@ -88,6 +114,7 @@ def load_record(findings: Findings) -> dict[str, Any]:
             "completions_per_s",
             "window_s",
             "server_time_s",
+            "mu_test_interval",
         )
         record |= {key: row[key] for key in keys}
     return record

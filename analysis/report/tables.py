@@ -1,31 +1,32 @@
-"""The tables of a report, as text that the terminal, HTML and Markdown all lay out."""
+"""The tables of a report."""
 
-from dataclasses import dataclass
+import shlex
+from typing import Any
 
-from analysis.findings import Findings
+import numpy as np
+
+from analysis.findings import Findings, Row
 from analysis.measure.gpus import gpu_use
 from analysis.measure.latency import Latency
 from analysis.report.summary import load_record, row_record
-from analysis.report.wording import LIMITS, MISSING, duration, number, percent, seconds
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    headers: list[str]
-    rows: list[list[str]]
-    note: str = ""
-
-
-def _span(interval: tuple[float, float] | None) -> str:
-    return "–".join(map(number, interval)) if interval else MISSING
+from analysis.report.traffic_tables import traffic_tables
+from analysis.report.wording import LIMITS, MISSING, Table, duration, number, percent, seconds, span
 
 
 def main_tables(findings: Findings) -> list[Table]:
     """What the terminal ends with, the most important last."""
     if findings.run.verb == "run":
-        return [_run_latency(findings), _run_figures(findings)]
-    return [table for table in (_sweep(findings), _service_rates(findings)) if table.rows]
+        record = load_record(findings)
+        if record["restore"]:
+            return traffic_tables(findings, [record])
+        return [
+            *traffic_tables(findings, [record]),
+            _run_latency(findings, record),
+            _run_figures(findings, record),
+        ]
+    records = [row_record(findings, row) for row in findings.rows]
+    tables = *traffic_tables(findings, records), _sweep(findings), service_rates(records)
+    return [table for table in tables if table.rows]
 
 
 def detail_tables(findings: Findings) -> list[Table]:
@@ -33,7 +34,7 @@ def detail_tables(findings: Findings) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def _service_rates(findings: Findings) -> Table:
+def service_rates(records: list[dict[str, Any]]) -> Table:
     headers = ["Workload", "Measured", "95% interval", "Predicted", "Gap", "Paper", "Limit", "δ"]
     return Table(
         "Service rate μ, in requests a second",
@@ -42,7 +43,7 @@ def _service_rates(findings: Findings) -> Table:
             [
                 row["workload"],
                 number(row["mu_measured"]),
-                _span(row["mu_interval"]),
+                span(row["mu_interval"]),
                 number(row["mu_predicted"]),
                 percent(row["gap"], signed=True),
                 number(row["mu_paper"]),
@@ -50,7 +51,7 @@ def _service_rates(findings: Findings) -> Table:
                 percent(row["delta"]),
                 row["verdict"],
             ]
-            for row in map(row_record, findings.rows)
+            for row in records
         ],
         "Gap is predicted against measured. Paper is the KV-only formula of Nie, Si and Zhou. "
         "Limit is what the server was seen to run into. Theory promises a stable queue below "
@@ -89,6 +90,8 @@ def _predictions(findings: Findings) -> Table:
         [
             "Workload",
             "Pilot step b",
+            "Median step",
+            "Trimmed mean",
             "E[g]",
             *(f"{LIMITS[x]} bound" for x in limits),
             "Server time",
@@ -97,9 +100,10 @@ def _predictions(findings: Findings) -> Table:
             [
                 row.workload,
                 seconds(row.prediction.step_time_s),
+                *map(seconds, _typical_steps(row)),
                 number(row.prediction.token_steps),
                 *(number(row.prediction.bounds.get(limit)) for limit in limits),
-                duration(row_record(row)["server_time_s"]),
+                duration(row_record(findings, row)["server_time_s"]),
             ]
             for row in findings.rows
             if row.prediction
@@ -107,8 +111,17 @@ def _predictions(findings: Findings) -> Table:
         "The prediction is the least of the bounds; a dash is a limit that is unknown and was not "
         "seen to bind. E[g] is the paper's token-steps of KV cache for a request. b comes from a "
         "pilot of other requests on this server, so agreement shows that the theory explains the "
-        "rate, not that the GPU is as fast as it should be.",
+        "rate, not that the GPU is as fast as it should be. b is a mean; the paper takes the "
+        "median, or for skewed steps a trimmed mean (here without 10% at each end).",
     )
+
+
+def _typical_steps(row: Row) -> tuple[float | None, float | None]:
+    gaps = np.sort(np.concatenate([each.data.token_gaps() for each in row.stages]))
+    if not len(gaps):
+        return None, None
+    trim = len(gaps) // 10
+    return float(np.median(gaps)), float(gaps[trim : len(gaps) - trim].mean())
 
 
 def _floor(value: float | None, censored: int) -> str:
@@ -138,8 +151,7 @@ def _sweep_latency(findings: Findings) -> Table:
     )
 
 
-def _run_figures(findings: Findings) -> Table:
-    record = load_record(findings)
+def _run_figures(findings: Findings, record: dict[str, Any]) -> Table:
     counts = [f"{record[f'requests_{status}']:,} {status}" for status in ("ok", "failed")]
     if cancelled := record["requests_cancelled"]:
         counts.append(f"{cancelled:,} cut off at the end")
@@ -148,7 +160,7 @@ def _run_figures(findings: Findings) -> Table:
         (row,) = findings.rows
         rows += [
             ["Service rate μ", f"{number(row.mu_measured)} req/s"],
-            ["95% interval", _span(row.mu_interval)],
+            ["95% interval", span(row.mu_interval)],
             ["Limit", LIMITS[row.limit]],
         ]
     elif record["window_s"]:
@@ -160,8 +172,7 @@ def _run_figures(findings: Findings) -> Table:
     return Table(findings.run.workloads[0].name, ["Figure", "Value"], rows)
 
 
-def _run_latency(findings: Findings) -> Table:
-    record = load_record(findings)
+def _run_latency(findings: Findings, record: dict[str, Any]) -> Table:
     measures = [
         ("Time to first token", "ttft_s", record["censored_unstarted"]),
         ("Time per later token", "tpot_s", 0),
@@ -206,9 +217,13 @@ def _setup(findings: Findings) -> Table:
     server = run.server
     rows = [
         ["Model", server.model],
-        ["Server", f"vLLM {server.version or '(version unknown)'} at {server.url}"],
+        ["Server", f"vLLM {server.version or '(version unknown)'} at {', '.join(server.urls)}"],
         ["Length limit", f"{server.max_model_len:,}" if server.max_model_len else "unknown"],
     ]
+    if server.more_urls:
+        rows.append(["Router", run.settings.router])
+    if server.launch_command:
+        rows.append(["Launched as", shlex.join(server.launch_command)])
     names = {
         "engines": "Engines",
         "kv_tokens": "KV tokens M, each engine",

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import dataclass
 
 LIMITS = {
     "kv_cache": "KV cache",
@@ -11,6 +12,18 @@ LIMITS = {
     "unknown": "unknown",
 }
 MISSING = "–"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Text that the terminal, HTML and Markdown all lay out."""
+
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    note: str = ""
+    # A finding that belongs with it. Unlike the note, the terminal shows it too.
+    gist: str = ""
 
 
 def printable(text: str) -> str:
@@ -24,6 +37,10 @@ def number(value: float | None, digits: int = 4) -> str:
         return MISSING
     decimals = digits - 1 - math.floor(math.log10(abs(value))) if value else 0
     return f"{value:,.{min(max(decimals, 0), 6)}f}"
+
+
+def span(interval: tuple[float, float] | None) -> str:
+    return "–".join(map(number, interval)) if interval else MISSING
 
 
 def seconds(value: float | None) -> str:

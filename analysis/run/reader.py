@@ -2,18 +2,24 @@
 
 import io
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from analysis.run.schema import COLUMNS, FORMAT_VERSION, MANIFEST, TOKEN_GAPS, Run, Stage
+from analysis.run.manifest import read_manifest
+from analysis.run.schema import COLUMNS, MANIFEST, TOKEN_GAPS, Capacity, Run, Stage
 from workloads.errors import InputError
 from workloads.lengths import Floats
+from workloads.model import Mix
 
 _TEXT_COLUMNS = {"status", "error", "uuid"}
+_ADDED_IN_2 = {
+    "requests": {"replica": 0.0, "repeated_tokens": 0.0},
+    "server": {"external_hits": np.nan},
+}
 
 
 @dataclass(frozen=True)
@@ -33,9 +39,26 @@ class StageData:
         return self.run.stages[self.number]
 
     @property
+    def capacity(self) -> Capacity:
+        return self.run.capacity_of(self.stage)
+
+    @cached_property
+    def mix(self) -> Mix:
+        mix = self.run.mix_of(self.stage)
+        if not self.run.is_natural(self.stage):
+            return mix
+        # Long answers are the likelier to be cut off, so take only those begun before any was.
+        own = self.requests[self.requests.request >= self.stage.cohort]
+        ok = own[own.status == "ok"]
+        early = ok[~(ok.first_token_s > own.first_token_s[own.status == "cancelled"].min())]
+        return mix.answered((ok if early.empty else early).output_tokens.tolist())
+
+    @property
     def scrapes(self) -> pd.DataFrame:
-        """The server's rows, less those of failed scrapes."""
-        return self.server.dropna(subset="engine")
+        """The server's rows for the engines that were loaded, less those of failed scrapes."""
+        scrapes = self.server.dropna(subset="engine")
+        only = self.stage.engine
+        return scrapes if only is None else scrapes[scrapes.engine == only]
 
     def token_gaps(self) -> NDArray[np.float32]:
         """Every gap between neighbouring chunks of one request."""
@@ -68,14 +91,14 @@ def load_run(folder: Path) -> Recording:
             "Give the folder that `kvgauge run` or `kvgauge validate` named."
         )
     try:
-        run = _manifest(folder / MANIFEST)
-        tables = {name: _table(folder, name) for name in COLUMNS}
+        run = read_manifest(folder)
+        tables = {name: _table(folder, name, run.format_version) for name in COLUMNS}
         requests = tables["requests"]
         requests["gap_offset"] = requests.chunks.cumsum() - requests.chunks
         gaps = np.fromfile(folder / TOKEN_GAPS, dtype="<f4")
         if len(gaps) < requests.chunks.sum():
             raise ValueError(f"{TOKEN_GAPS} is cut short")
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"The run in {folder} is damaged ({error}). Restore a copy.") from None
     stages = [
         StageData(run, n, gaps=gaps, **{name: t[t.stage == n] for name, t in tables.items()})
@@ -84,19 +107,13 @@ def load_run(folder: Path) -> Recording:
     return Recording(run, stages)
 
 
-class _Version(msgspec.Struct):
-    format_version: int
-
-
-def _manifest(path: Path) -> Run:
-    text = path.read_bytes()
-    if (version := msgspec.json.decode(text, type=_Version).format_version) > FORMAT_VERSION:
-        raise InputError(f"{path} has format {version}, from a newer kvgauge. Upgrade to read it.")
-    return msgspec.json.decode(text, type=Run)
-
-
-def _table(folder: Path, name: str) -> pd.DataFrame:
+def _table(folder: Path, name: str, version: int) -> pd.DataFrame:
     text = (folder / f"{name}.csv").read_bytes()
     whole_lines = io.BytesIO(text[: text.rfind(b"\n") + 1])  # A kill can tear the last one.
     kinds = {column: "str" if column in _TEXT_COLUMNS else "float64" for column in COLUMNS[name]}
-    return pd.read_csv(whole_lines, usecols=list(kinds), dtype=kinds)
+    table = pd.read_csv(whole_lines, dtype=kinds)
+    if version == 1:
+        table = table.assign(**_ADDED_IN_2.get(name, {}))
+    if missing := kinds.keys() - set(table.columns):
+        raise ValueError(f"{name}.csv has no column {min(missing)}")
+    return table

@@ -6,15 +6,30 @@ Times are seconds on a monotonic clock since the run began.
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from workloads.model import Mix, Workload
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "run.json"
 TOKEN_GAPS = "token_gaps.f32"
 
 Limit = Literal["kv_cache", "max_num_seqs", "token_budget", "frontend", "unknown"]
-Purpose = Literal["warmup", "probe", "pilot", "saturate", "sweep", "load"]
+Purpose = Literal[
+    "warmup",
+    "probe",
+    "pilot",
+    "saturate",
+    "solo",  # One engine of several, saturated while the others idle.
+    "sweep",
+    "load",
+    # A restore: each prefix for the first time, again at once, a flood of others, and a return.
+    "first",
+    "resident",
+    "flood",
+    "return",
+]
+Router = Literal["round-robin", "least-outstanding"]
 Ending = Literal["done", "interrupted", "server_died", "failing", "stalled", "client_failed"]
 
 
@@ -29,6 +44,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     async_scheduling: bool = True
     # False for sliding-window and hybrid models, whose memory does not grow with every token.
     full_attention: bool = True
+    prefix_caching: bool = True
 
 
 class Server(Struct, frozen=True, kw_only=True):
@@ -42,6 +58,16 @@ class Server(Struct, frozen=True, kw_only=True):
     has_metrics: bool = False
     virtual: bool = False
     launch_command: tuple[str, ...] = ()
+    # The servers after the first, alike, if kvgauge routes among several.
+    more_urls: tuple[str, ...] = ()
+
+    @property
+    def urls(self) -> tuple[str, ...]:
+        return self.url, *self.more_urls
+
+    def replica_of(self, engine: int) -> int:
+        """Engines are numbered through the replicas in turn."""
+        return engine * len(self.urls) // self.capacity.engines
 
 
 class Gpu(Struct, frozen=True):
@@ -52,12 +78,14 @@ class Gpu(Struct, frozen=True):
 
 
 class Load(Struct, frozen=True, kw_only=True):
-    """How requests are sent: at a `rate`, `concurrency` at a time, or to hold a `backlog`."""
+    """How requests are sent: at a `rate`, `concurrency` at a time, to hold a `backlog`, or at a
+    trace's own times, `replay_speed` times as fast."""
 
     rate: float | None = None
     arrival_cv: float = 1.0
     concurrency: int | None = None
     backlog: int | None = None
+    replay_speed: float | None = None
     requests: int | None = None
     duration_s: float | None = None
 
@@ -72,6 +100,8 @@ class Prediction(Struct, frozen=True):
     delta: float
     step_time_s: float
     token_steps: float
+    # A prompt's mean hit in the prefix cache.
+    cached_tokens: float = 0.0
 
 
 class Stage(Struct, kw_only=True):
@@ -85,11 +115,15 @@ class Stage(Struct, kw_only=True):
     # How many requests were sent ahead of the load to start it in its steady state.
     cohort: int = 0
     settle_s: float = 0.0
+    # The only engine that it loads, if not all.
+    engine: int | None = None
     # Written down before the stage sends anything.
     prediction: Prediction | None = None
     # None while it runs, and for ever if kvgauge was killed.
     ending: Ending | None = None
     detail: str = ""
+    # It did not finish and the run was resumed, so its rows count for nothing.
+    superseded: bool = False
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -102,6 +136,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     stall_timeout_s: float = 600.0
     saturate: bool = False
     allow_busy: bool = False
+    router: Router = "round-robin"
 
 
 class Run(Struct, kw_only=True):
@@ -129,7 +164,27 @@ class Run(Struct, kw_only=True):
     def mix_of(self, stage: Stage) -> Mix:
         assert stage.workload is not None
         workload = self.workloads[stage.workload]
+        if stage.purpose == "pilot" and workload.estimate:
+            return workload.estimate
         return workload.blended() if stage.phase is None else workload.phases[stage.phase]
+
+    def capacity_of(self, stage: Stage) -> Capacity:
+        capacity = self.server.capacity
+        return capacity if stage.engine is None else replace(capacity, engines=1)
+
+    def is_natural(self, stage: Stage) -> bool:
+        return stage.workload is not None and self.workloads[stage.workload].natural
+
+    def engine_name(self, engine: int) -> str:
+        server = self.server
+        name, replica = f"engine {engine}", server.replica_of(engine)
+        if server.more_urls:
+            within = f"{name} of " if server.capacity.engines > len(server.urls) else ""
+            name = f"{within}replica {replica} at {server.urls[replica]}"
+        # Only a launch says which GPU is whose.
+        if server.launch_command and (each := len(self.gpus) // server.capacity.engines):
+            name += f" ({', '.join(g.uuid for g in self.gpus[engine * each :][:each])})"
+        return name
 
 
 class RequestRow(NamedTuple):
@@ -146,6 +201,9 @@ class RequestRow(NamedTuple):
     output_tokens: int | None
     chunks: int
     error: str
+    replica: int = 0
+    # The leading tokens of its prompt that the stage had already sent.
+    repeated_tokens: int = 0
 
 
 class ClientRow(NamedTuple):
@@ -179,6 +237,7 @@ class ServerRow(NamedTuple):
     cache_hits: float | None = None
     prompt_tokens: float | None = None
     output_tokens: float | None = None
+    external_hits: float | None = None
 
 
 class GpuRow(NamedTuple):

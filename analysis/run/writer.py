@@ -2,15 +2,19 @@
 
 import contextlib
 import csv
+import fcntl
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
+from analysis.run.manifest import save_json
 from analysis.run.schema import COLUMNS, MANIFEST, TOKEN_GAPS, RequestRow, Run
 from workloads.errors import InputError
+
+_LEFT_BY_A_START = re.compile(rf"vllm.*\.log|.*\.new|{TOKEN_GAPS}|({'|'.join(COLUMNS)})\.csv")
 
 
 def as_cell(text: str) -> str:
@@ -20,42 +24,60 @@ def as_cell(text: str) -> str:
 
 
 @contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Make an empty folder this run's own; of two runs aimed at it, one is refused."""
+def claimed(folder: Path, manifest: str = MANIFEST, *, resume: bool = False) -> Iterator[None]:
+    """Make a folder this run's own; of two runs aimed at it, one is refused.
+
+    It must be empty, unless it holds a run to `resume`.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise FileExistsError
-        (folder / TOKEN_GAPS).touch(exist_ok=False)
-    except FileExistsError:
-        raise InputError(
-            f"{folder} is already in use, and a run is never overwritten. Choose another --out."
-        ) from None
+        handle = os.open(folder, os.O_RDONLY)
     except OSError as error:
         raise InputError(
             f"Cannot write {folder}: {error.strerror}. Choose another --out."
         ) from None
     try:
-        yield
-    finally:
-        if not (folder / MANIFEST).exists():  # No run began; keep only a server's log.
-            (folder / TOKEN_GAPS).unlink(missing_ok=True)
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"{folder} is in use by a run that is still going. Choose another --out."
+            ) from None
+        except OSError:
+            pass  # Some network file systems cannot lock a folder.
+        names = {path.name for path in folder.iterdir()}
+        # A kill before anything was measured leaves only logs and empty tables.
+        ours = manifest in names or all(_LEFT_BY_A_START.fullmatch(name) for name in names)
+        if names and not (resume and ours):
+            raise InputError(
+                f"{folder} is already in use, and a run is never overwritten. Choose another --out."
+            )
+        try:
+            yield
+        finally:
             with contextlib.suppress(OSError):
-                folder.rmdir()
+                folder.rmdir()  # Succeeds only if nothing began.
+    finally:
+        os.close(handle)
 
 
 class RunWriter:
     def __init__(self, folder: Path, run: Run) -> None:
+        """Starts the tables, or goes on with those that are there."""
         self.folder, self.run = folder, run
         for table, columns in COLUMNS.items():
-            (folder / f"{table}.csv").write_text(",".join(columns) + "\n")
-        (folder / TOKEN_GAPS).touch()
+            with (folder / f"{table}.csv").open("a+b") as file:
+                file.seek(0)
+                if not file.truncate(file.read().rfind(b"\n") + 1):  # A kill can tear a line.
+                    file.write(",".join(columns).encode() + b"\n")
+        with (folder / "requests.csv").open(encoding="utf-8", newline="") as rows:
+            chunks = sum(int(row["chunks"]) for row in csv.DictReader(rows))
+        with (folder / TOKEN_GAPS).open("ab") as gaps:
+            gaps.truncate(4 * chunks)
         self.save_manifest()
 
     def save_manifest(self) -> None:
-        draft = self.folder / f"{MANIFEST}.new"
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(self.run)) + b"\n")
-        draft.replace(self.folder / MANIFEST)
+        save_json(self.folder / MANIFEST, self.run)
 
     def append(self, table: str, stage: int, rows: Iterable[Sequence[object]]) -> None:
         with (self.folder / f"{table}.csv").open("a", encoding="utf-8", newline="") as file:

@@ -15,7 +15,7 @@ from analysis.run.schema import (
     Stage,
 )
 from analysis.run.writer import RunWriter
-from workloads.spec import load_workload
+from tests.fitting import load_workload
 
 # 40 requests run at once, each for 100 steps of 20 ms.
 MU, STEP_S, RUNNING, TOKENS = 20.0, 0.02, 40, 100

@@ -5,7 +5,8 @@ import pytest
 
 from analysis.run.schema import Capacity
 from analysis.theory import bounds
-from workloads.spec import load_workload
+from analysis.theory.sharing import Sharing
+from tests.fitting import load_workload
 
 PAPER = Capacity(kv_tokens=131_000, token_budget=512, max_num_seqs=256)
 
@@ -51,8 +52,8 @@ def test_blocks_held_match_a_count_step_by_step(block, extra_step):
     capacity = Capacity(kv_tokens=2000, block_size=block, async_scheduling=extra_step)
     short = mix("prompt=5..70,output=1..40")
     counted = sum(held(s, o) for s in range(5, 71) for o in range(1, 41)) / (66 * 40)
-    steps = bounds.steps_per_request(short, capacity)["kv_cache"]
-    assert steps * bounds.usable_kv_tokens(short, capacity) == pytest.approx(counted)
+    steps = bounds.steps_per_request(Sharing(short), capacity)["kv_cache"]
+    assert steps * bounds.usable_kv_tokens(Sharing(short), capacity) == pytest.approx(counted)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from harness.servers.command import LaunchSpec, build_command
+from harness.servers.command import LaunchSpec, build_commands
 from harness.telemetry import cuda_order, gpus, nvml
 from workloads.errors import InputError
 
@@ -57,7 +57,7 @@ def users(monkeypatch):
 
 
 def command(**fields):
-    return build_command(LaunchSpec(model="m", vllm_bin="/bin/sh", **fields))
+    return build_commands(LaunchSpec(model="m", vllm_bin="/bin/sh", **fields))[0]
 
 
 def test_a_launch_samples_cudas_first_gpu_and_a_refused_field_is_a_gap(users):

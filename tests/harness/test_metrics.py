@@ -25,6 +25,7 @@ def test_recorded_pages_give_every_engine_and_its_own_capacity(name, queues, ste
         "block_size": 16,
         "kv_tokens": 8192,
         "full_attention": True,
+        "prefix_caching": True,
     }
 
 
