@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: setup setup-gpu demo lint test bench study
+.PHONY: setup setup-gpu demo paper-a100 paper-virtual node quick lint test bench study study-workloads
 
 setup: $(VENV)/.virtual-gpu
 
@@ -17,15 +17,25 @@ $(VENV)/.virtual-gpu: pyproject.toml constraints.txt scripts/vllm_cpu_requiremen
 	$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) torch==2.13.0
 	$(PIP) -c constraints.txt --no-deps vllm
 	$(BIN)/python scripts/vllm_cpu_requirements.py > $(VENV)/vllm-requirements.txt
-	$(PIP) -c constraints.txt --no-warn-conflicts -r $(VENV)/vllm-requirements.txt -e '.[dev]'
+	$(PIP) -c constraints.txt --no-warn-conflicts -r $(VENV)/vllm-requirements.txt -e '.[datasets,dev]'
 	touch $@
 
 setup-gpu:
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) -c constraints.txt -e '.[vllm]'
+	$(PIP) -c constraints.txt -e '.[datasets,vllm]'
 
 demo: setup
 	$(BIN)/kvgauge validate
+
+# The suites. More options go in ARGS, as in: make paper-a100 ARGS=--dry-run
+paper-a100 node quick: $(BIN)/kvgauge
+	$(BIN)/kvgauge validate $@ $(ARGS)
+
+paper-virtual: setup
+	$(BIN)/kvgauge validate $@ $(ARGS)
+
+$(BIN)/kvgauge:
+	$(MAKE) setup-gpu
 
 lint: setup
 	$(BIN)/ruff check .
@@ -41,3 +51,6 @@ bench: setup
 
 study: setup
 	$(BIN)/python scripts/study_accuracy.py
+
+study-workloads: setup
+	$(BIN)/python scripts/study_workloads.py $(ARGS)

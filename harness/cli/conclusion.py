@@ -1,12 +1,15 @@
-"""Analyse a run folder and tell the user what it shows."""
+"""Analyse a run's or a suite's folder and tell the user what it shows."""
 
 from pathlib import Path
 
 from analysis.findings import analyse
 from analysis.report.headline import VIRTUAL_NOTICE, headline
+from analysis.report.suite import suite_headline, suite_summary, suite_tables
 from analysis.report.summary import summary
 from analysis.report.tables import main_tables
 from analysis.run.reader import load_run
+from analysis.run.suite import SUITE_MANIFEST
+from analysis.suite_findings import SuiteFindings, analyse_suite
 from harness.cli.output import print_json, print_line, print_table
 from harness.experiments.progress import say
 
@@ -20,12 +23,21 @@ _OUTCOMES = {
 
 def conclude(folder: Path, report_in: Path | None, as_json: bool) -> int:
     """Returns the exit code that the outcome calls for."""
-    findings = analyse(load_run(folder))
-    record, result = {**summary(findings), "folder": str(folder)}, headline(findings)
+    is_suite = (folder / SUITE_MANIFEST).exists()
+    found = analyse_suite(folder) if is_suite else analyse(load_run(folder))
+    if isinstance(found, SuiteFindings):
+        record, result = suite_summary(found), suite_headline(found)
+        tables = suite_tables(record)
+    else:
+        record, result, tables = summary(found), headline(found), main_tables(found)
+    record["folder"] = str(folder)
     if report_in:
-        from analysis.report.write import write_report
+        from analysis.report.write import write_report, write_suite_report
 
-        record["report"] = str(write_report(findings, report_in))
+        if isinstance(found, SuiteFindings):
+            record["report"] = str(write_suite_report(found, report_in))
+        else:
+            record["report"] = str(write_report(found, report_in))
     code, colour = _OUTCOMES[result.outcome]
     for warning in record["warnings"]:
         say(f"Warning: {warning}")
@@ -39,7 +51,9 @@ def conclude(folder: Path, report_in: Path | None, as_json: bool) -> int:
     print_line(
         f"Report: {record['report']}" if report_in else f"For a report: kvgauge report {folder}"
     )
-    for table in main_tables(findings):
+    for table in tables:
         title = table.title + (" (virtual GPU)" if record["virtual"] else "")
         print_table(title, table.headers, table.rows)
+        if table.gist:
+            print_line(table.gist)
     return code

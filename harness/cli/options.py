@@ -27,9 +27,28 @@ def seconds(help: str) -> Any:
     return typer.Option(help=help, metavar="SECONDS", callback=within(0.01, 30 * 86_400))
 
 
-WORKLOAD_HELP = "A preset (pd-1:1), a TOML file, or lengths (prompt=10..1600,output=128)."
+WORKLOAD_HELP = "A preset (pd-1:1), a TOML or trace file, or lengths (prompt=10..1600,output=128)."
 
 Workload = Annotated[str, typer.Option("--workload", "-w", help=WORKLOAD_HELP)]
+Window = Annotated[
+    str | None, typer.Option(metavar="START..END", help="Use only these seconds of a trace.")
+]
+LongBench = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Read longbench-v2 from this file instead of the hub."),
+]
+Tokenizer = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="For real text. Default: the served model's own."),
+]
+TokenizerOrModel = Annotated[
+    str | None,
+    typer.Option("--model", "--tokenizer", metavar="MODEL", help="Whose tokens to count text in."),
+]
+Router = Annotated[
+    Literal["round-robin", "least-outstanding"],
+    typer.Option(help="How requests are spread over several URLs or replicas."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="A new folder for the run. Default: in results/.")
@@ -77,6 +96,9 @@ Port = Annotated[
 ]
 MaxModelLen = Annotated[int | None, count("Passed to a launched vLLM.")]
 TensorParallelSize = Annotated[int | None, count("Passed to a launched vLLM.", most=1024)]
+DataParallelSize = Annotated[int | None, count("Passed to a launched vLLM.", most=1024)]
+ApiServerCount = Annotated[int | None, count("Passed to a launched vLLM.", most=1024)]
+Replicas = Annotated[int | None, count("Launch this many servers, on GPUs of their own.", most=64)]
 GpuMemoryUtilization = Annotated[
     float | None, typer.Option(callback=within(0.01, 1), help="Passed to a launched vLLM.")
 ]

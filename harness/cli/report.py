@@ -7,7 +7,9 @@ from harness.cli import options
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, finished or not.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="RUN", help="A run's or suite's folder, finished or not.")
+    ],
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where to write. Default: the run folder.")
     ] = None,

@@ -18,6 +18,9 @@ def serve(
     max_model_len: options.MaxModelLen = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = None,
     tensor_parallel_size: options.TensorParallelSize = None,
+    data_parallel_size: options.DataParallelSize = None,
+    api_server_count: options.ApiServerCount = None,
+    replicas: options.Replicas = None,
     speed: options.Speed = None,
     vllm_bin: options.VllmBin = None,
     vllm_args: options.VllmArgs = "",
@@ -27,7 +30,7 @@ def serve(
         typer.Option(metavar="DIR", help="A new folder for the log. Default: in results/."),
     ] = None,
 ) -> None:
-    """Run vLLM on loopback until Ctrl-C. Prints its URL when it is ready.
+    """Run vLLM on loopback until Ctrl-C. Prints each replica's URL when it is ready.
 
     Example: kvgauge serve --virtual-gpu a100-40gb
     """

@@ -3,6 +3,7 @@
 `given` maps a verb's parameter names to their values; a verb may lack some of them.
 """
 
+import glob
 import itertools
 import secrets
 import shlex
@@ -12,12 +13,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from analysis.run.schema import Settings
-from harness.experiments.session import Session
+import typer
+
+from analysis.run.schema import MANIFEST, Settings
+from harness.experiments.session import Experiment, Session
 from harness.servers.client import base_url, read_api_key
 from harness.servers.command import LaunchSpec
 from workloads.errors import InputError
-from workloads.model import Workload
+from workloads.traffic import Source
 
 Given = Mapping[str, Any]
 
@@ -28,12 +31,33 @@ _PASSED_TO_VLLM = (
     "max_model_len",
     "gpu_memory_utilization",
     "tensor_parallel_size",
+    "data_parallel_size",
+    "api_server_count",
+)
+# Those that mean nothing for a server that is already running.
+LAUNCH_OPTIONS = (
+    *("virtual_gpu", "speed", "vllm_bin", "vllm_args", "port", "replicas"),
+    *_PASSED_TO_VLLM[3:],
 )
 
 
-def folder(verb: str, given: Given) -> Path:
-    name = f"{verb}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-    return Path(given["out"] or Path("results", name))
+def typed_options(context: typer.Context) -> dict[str, Any]:
+    """Those on the command line, as against defaults."""
+    return {
+        name: value
+        for name, value in context.params.items()
+        if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
+    }
+
+
+def folder(kind: str, given: Given, manifest: str = MANIFEST) -> Path:
+    if given["out"]:
+        return Path(given["out"])
+    if not given.get("resume"):
+        return Path("results", f"{kind}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
+    if not (earlier := sorted(Path("results").glob(f"{glob.escape(kind)}-[0-9]*/{manifest}"))):
+        raise InputError(f"results/ has no {kind} run to resume. Name its folder with --out.")
+    return earlier[-1].parent
 
 
 def launch_spec(given: Given) -> LaunchSpec:
@@ -47,14 +71,18 @@ def launch_spec(given: Given) -> LaunchSpec:
     return LaunchSpec(
         arguments=(*itertools.chain(*flags), *extra),
         **_set(given, "model", "virtual_gpu", "speed", "kv_tokens", "vllm_bin", "gpus", "port"),
+        replicas=given["replicas"] or 1,
     )
 
 
 def session(
-    verb: Literal["run", "validate"], given: Given, workloads: Sequence[Workload]
+    verb: Literal["run", "validate"],
+    given: Given,
+    sources: Sequence[Source],
+    experiment: Experiment,
 ) -> Session:
     settings = _set(
-        given, "seed", "endpoint", "temperature", "tolerance", "precision", "allow_busy"
+        given, "seed", "endpoint", "temperature", "tolerance", "precision", "allow_busy", "router"
     )
     return Session(
         verb=verb,
@@ -63,8 +91,11 @@ def session(
         settings=Settings(
             stall_timeout_s=given["stall_timeout"], saturate=given.get("saturate", True), **settings
         ),
-        workloads=tuple(workloads),
-        server=launch_spec(given) if given["url"] is None else base_url(given["url"]),
+        sources=tuple(sources),
+        experiment=experiment,
+        server=_server(given),
+        tokenizer=given["tokenizer"],
+        resume=given.get("resume", False),
         model=given["model"],
         gpus=given["gpus"],
         api_key=read_api_key(given["api_key_env"]),
@@ -75,11 +106,28 @@ def session(
     )
 
 
+def _server(given: Given) -> tuple[str, ...] | LaunchSpec:
+    if not given["url"]:
+        if not (given["model"] or given["virtual_gpu"]):
+            raise InputError(
+                "Name the server: --url for a running one, --model to launch one on this machine's "
+                "GPUs, or --virtual-gpu a100-40gb to rehearse."
+            )
+        return launch_spec(given)
+    if any(given.get(name) for name in LAUNCH_OPTIONS):
+        raise InputError("--url is a server that is already running. Leave out the launch options.")
+    urls = tuple(map(base_url, given["url"]))
+    if len(set(urls)) < len(urls):
+        raise InputError("A --url is given twice. Give each replica once.")
+    return urls
+
+
 def _set(given: Given, *names: str) -> dict[str, Any]:
     return {name: given[name] for name in names if given.get(name) is not None}
 
 
 def _command_to_repeat() -> tuple[str, ...]:
-    """This command line without --out, since a folder is never used twice."""
+    """This command line without --out and --resume, since a folder is never used twice."""
     pairs = itertools.pairwise(["", "kvgauge", *sys.argv[1:]])
-    return tuple(word for before, word in pairs if "--out" not in (before, word.split("=")[0]))
+    words = (word for before, word in pairs if "--out" not in (before, word.split("=")[0]))
+    return tuple(word for word in words if word != "--resume")

@@ -4,9 +4,9 @@ import typer
 
 from harness.cli import options
 from workloads.errors import InputError
-from workloads.presets import MINI_MIXES, PAPER_MIXES
+from workloads.presets import MINI_MIXES
 
-_DEMO: dict[str, object] = {"precision": 0.03}
+_DEMO: dict[str, object] = {"precision": 0.03, "workload": MINI_MIXES}
 # Slowed until two cores can carry vLLM's Python front end.
 _DEMO_SERVER: dict[str, object] = {
     "virtual_gpu": "a100-40gb",
@@ -17,11 +17,16 @@ _DEMO_SERVER: dict[str, object] = {
 
 
 def validate(
+    context: typer.Context,
     suite: Annotated[
-        Literal["demo"] | None,
-        typer.Argument(metavar="[SUITE]", help="demo: a tenth of the paper, on the virtual GPU."),
+        str | None,
+        typer.Argument(
+            metavar="[SUITE]", help="demo, quick, paper-a100, paper-virtual, node, or a TOML file."
+        ),
     ] = None,
-    url: Annotated[list[str] | None, typer.Option(help="A running vLLM server.")] = None,
+    url: Annotated[
+        list[str] | None, typer.Option(help="A running vLLM server; one for each replica.")
+    ] = None,
     workload: Annotated[
         list[str] | None,
         typer.Option("--workload", "-w", help=options.WORKLOAD_HELP + " May be repeated."),
@@ -30,6 +35,15 @@ def validate(
         str | None, typer.Option(help="The model to launch; with --url, the one to use.")
     ] = None,
     virtual_gpu: options.VirtualGpu = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the plan, its GPU time and any problems.")
+    ] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in --out, or with the latest.")
+    ] = False,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="SERVER", help="Run only this server of the suite.")
+    ] = None,
     tolerance: Annotated[
         float,
         typer.Option(
@@ -42,6 +56,13 @@ def validate(
     loads: Annotated[
         str, typer.Option(help="The sweep's rates, as multiples of μ.")
     ] = "0.5,0.8,1.3,2",
+    rates: Annotated[
+        str | None,
+        typer.Option(help="The sweep's rates in req/s, in place of --loads."),
+    ] = None,
+    scaling: Annotated[
+        bool, typer.Option(help="With several engines, also measure one of them alone.")
+    ] = True,
     duration: Annotated[
         float | None, options.seconds("Measure each μ for this long. Default: until it is known.")
     ] = None,
@@ -56,6 +77,12 @@ def validate(
     max_model_len: options.MaxModelLen = None,
     gpu_memory_utilization: options.GpuMemoryUtilization = None,
     tensor_parallel_size: options.TensorParallelSize = None,
+    data_parallel_size: options.DataParallelSize = None,
+    api_server_count: options.ApiServerCount = None,
+    replicas: options.Replicas = None,
+    router: options.Router = "round-robin",
+    tokenizer: options.Tokenizer = None,
+    longbench: options.LongBench = None,
     speed: options.Speed = None,
     vllm_bin: options.VllmBin = None,
     vllm_args: options.VllmArgs = "",
@@ -72,45 +99,24 @@ def validate(
 ) -> None:
     """Measure μ, check it against theory, and write a report.
 
-    Give a running server with --url, or launch one with --model or --virtual-gpu. With none of
-    them and no workload, it runs the demo. The default workloads are the paper's three mixes.
+    Give a suite, a running server with --url, or launch one with --model or --virtual-gpu. With
+    none of them and no workload, it runs the demo. Workloads default to the paper's three mixes.
 
     Example: kvgauge validate --url http://127.0.0.1:8000 -w pd-1:1
     """
-    given = dict(locals()) | {"url": url[0] if url else None}
+    given = dict(locals())
 
-    from harness.cli import recording, settings
-    from workloads.spec import load_workload
+    from harness.cli import experiments, recording, resuming
 
-    names = workload or PAPER_MIXES
+    if resume and (arguments := resuming.recorded_arguments(context)):
+        context.command.invoke(context.command.make_context("validate", arguments, context.parent))
+    if suite and suite.lower() != "demo":
+        from harness.cli.suite import run_suite
+
+        run_suite(suite, context, given)
+    if only:
+        raise InputError("--only chooses among a suite's servers. Name a suite, or leave it out.")
     if suite or not (url or model or virtual_gpu or workload or gpus or vllm_bin):
-        names = workload or MINI_MIXES
         demo = _DEMO | ({} if url or model else _DEMO_SERVER)
         given |= {name: given[name] or value for name, value in demo.items()}
-    if not (url or model or given["virtual_gpu"]):
-        raise InputError(
-            "Name the server: --url for a running one, --model to launch one on this machine's "
-            "GPUs, or --virtual-gpu a100-40gb to rehearse."
-        )
-    launch_only = (virtual_gpu, speed, vllm_bin, vllm_args, port, max_model_len)
-    if url and any((*launch_only, gpu_memory_utilization, tensor_parallel_size)):
-        raise InputError("--url is a server that is already running. Leave out the launch options.")
-    if url and len(url) > 1:
-        raise InputError("Give one --url. To validate several servers, run once for each.")
-    session = settings.session("validate", given, [load_workload(name) for name in names])
-    swept = {"first": 1, "all": len(names), "none": 0}[sweep]
-    multiples = _multiples(loads)
-
-    from harness.experiments.validate import Validation
-
-    recording.record(session, Validation(duration, multiples, swept, sweep_duration), as_json)
-
-
-def _multiples(text: str) -> tuple[float, ...]:
-    try:
-        loads = sorted({float(word) for word in text.split(",")})
-    except ValueError:
-        loads = []
-    if not loads or not all(0.01 <= load <= 50 for load in loads):
-        raise InputError("--loads takes multiples of μ from 0.01 to 50, as in 0.5,0.8,1.3,2.")
-    return tuple(loads)
+    recording.record_one(experiments.validation_session(given), given)

@@ -3,20 +3,20 @@
 import asyncio
 import contextlib
 import math
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
 from analysis.run.schema import ClientRow, Ending, Run, ServerRow, Stage
 from analysis.run.writer import RunWriter
-from harness.experiments.progress import Show, activity
+from harness.experiments.progress import Show, activity, say
 from harness.load.job import CANCEL, FINISH, Job, Target, Update
 from harness.load.process import Worker, start_worker
-from harness.servers.client import Client
+from harness.servers.fleet import Fleet
 from harness.telemetry import nvml
-from harness.telemetry.metrics import engine_rows
-from workloads.draws import Pair
-from workloads.model import Mix
+from workloads.draws import Draw
+from workloads.traffic import Supply, Traffic
 
 # A scrape costs the API server 13 to 24 ms, so scraping faster would disturb what is measured.
 _SAMPLE_EVERY_S = 1.0
@@ -42,12 +42,16 @@ Planner = Callable[[list[ClientRow]], Plan]
 @dataclass
 class Bench:
     writer: RunWriter
-    client: Client
+    fleet: Fleet
     target: Target
+    # For each of the run's workloads.
+    traffic: Sequence[Traffic]
     origin: float
     # Set by Ctrl-C.
     interrupted: asyncio.Event
     engines: list[ServerRow] = field(default_factory=list)
+    # The lengths of the present stage's answers so far, if the model chooses them.
+    answers: list[int] = field(default_factory=list)
     # A guess at the saturated step time, used only to tell the user how long things will take.
     rough_step_s: float = 0.04
 
@@ -55,24 +59,45 @@ class Bench:
     def run(self) -> Run:
         return self.writer.run
 
+    @property
+    def first_engine(self) -> int | None:
+        """What to give a stage that should load one engine only."""
+        return 0 if self.run.server.capacity.engines > 1 else None
+
     async def run_stage(
         self,
         label: str,
         stage: Stage,
         planner: Planner,
-        phases: Sequence[Mix] = (),
-        cohort: Sequence[Pair] = (),
-        engine: int | None = None,
+        cohort: Sequence[Draw] = (),
+        supply: Supply | None = None,
+        salt: int | None = None,
     ) -> int:
-        """Returns the stage's number, with the server drained. Raises Stopped."""
+        """Returns the stage's number, with the server drained. Raises Stopped.
+
+        A stage that a resumed run has already finished is not sent again.
+        """
         if self.interrupted.is_set():
             raise Stopped
+        if (earlier := self._finished(stage)) is not None:
+            say(f"{label}: already done")
+            return earlier
+        self.answers.clear()
         number = len(self.run.stages)
         stage.cohort = len(cohort)
         self.run.stages.append(stage)
         self.writer.save_manifest()
         seed = (self.run.settings.seed, number)
-        job = Job(self.target, stage.load, tuple(phases), list(cohort), seed, self.origin, engine)
+        job = Job(
+            self.target,
+            stage.load,
+            supply or self._supply(stage),
+            list(cohort),
+            seed,
+            self.origin,
+            salt or secrets.randbits(60),
+            pinned=stage.engine is not None,
+        )
         await self._sample(number)
         sampler = asyncio.create_task(self._keep_sampling(number))
         ending: tuple[Ending, str]
@@ -94,14 +119,34 @@ class Bench:
             raise Stopped
         return number
 
+    def _finished(self, wanted: Stage) -> int | None:
+        def identity(stage: Stage) -> object:
+            return stage.purpose, stage.workload, stage.phase, stage.engine, stage.load.rate
+
+        for number, stage in enumerate(self.run.stages):
+            # A new server needs warming up again.
+            done = stage.ending == "done" and not stage.superseded and stage.purpose != "warmup"
+            if done and identity(stage) == identity(wanted):
+                return number
+        return None
+
+    def _supply(self, stage: Stage) -> Supply:
+        if stage.workload is None:
+            return Supply()
+        workload, traffic = self.run.workloads[stage.workload], self.traffic[stage.workload]
+        phases = workload.phases if stage.phase is None else [self.run.mix_of(stage)]
+        rows = traffic.rows
+        if rows and stage.load.replay_speed:
+            rows = rows[: stage.load.requests]
+        elif rows and rows.hashes:  # What they share depends on their order.
+            rows = rows[len(rows) // 2 :] if stage.purpose == "pilot" else rows
+        else:
+            rows = None
+        return Supply(phases, rows, traffic.documents, workload.natural)
+
     async def _sample(self, number: int) -> None:
         if self.run.server.has_metrics:
-            asked = monotonic()
-            page = await self.client.metrics_page()
-            time_s = round((asked + monotonic()) / 2 - self.origin, 6)
-            self.engines = []
-            with contextlib.suppress(ValueError):
-                self.engines = engine_rows(page, time_s)
+            time_s, self.engines = await self.fleet.scrape(self.origin)
             self.writer.append("server", number, self.engines or [ServerRow(time_s)])
         if self.run.gpus:
             time_s = round(monotonic() - self.origin, 6)
@@ -137,7 +182,7 @@ class _Watch:
         self._rows: list[ClientRow] = []
         self._order = b""
         self._last_error = ""
-        self._failed_in_a_row = 0
+        self._failed_in_a_row = self._failed_when_checked = 0
         self._health_checked_at = -math.inf
 
     async def follow(self) -> tuple[Ending, str]:
@@ -152,8 +197,8 @@ class _Watch:
                 self._order = plan.order
                 self._worker.order(plan.order)
             self._show(None if self._order == FINISH else plan.left_s, self._state(update.client))
-        if not ending and self._last_error and await self._bench.client.is_dead():
-            ending = "server_died", self._last_error
+        if not ending and self._last_error and (dead := await self._bench.fleet.dead()):
+            ending = "server_died", self._about(dead)
         return ending or ("done", "")
 
     def _record(self, update: Update) -> None:
@@ -169,6 +214,9 @@ class _Watch:
                 self._failed_in_a_row += 1
             elif request.status == "ok":
                 self._failed_in_a_row = 0
+                stage = self._bench.run.stages[self._number]
+                if self._bench.run.is_natural(stage) and request.request >= stage.cohort:
+                    self._bench.answers.append(request.output_tokens or 1)
 
     async def _fault(self, update: Update) -> tuple[Ending, str] | None:
         if self._bench.interrupted.is_set():
@@ -181,12 +229,19 @@ class _Watch:
         ok, failed = update.client.ok, update.client.failed
         lenient = self._bench.run.stages[self._number].purpose == "load"
         hopeless = failed >= _FAILURES_TO_STOP and (not ok if lenient else failed > ok / 10)
-        if hopeless or (self._failed_in_a_row and monotonic() > self._health_checked_at + 1):
-            dead = await self._bench.client.is_dead()
-            self._health_checked_at = monotonic()
+        worrying = failed > self._failed_when_checked or self._bench.fleet.one_is_silent
+        if hopeless or (worrying and monotonic() > self._health_checked_at + 1):
+            dead = await self._bench.fleet.dead()
+            self._health_checked_at, self._failed_when_checked = monotonic(), failed
             if dead or hopeless:
-                return "server_died" if dead else "failing", self._last_error
+                return "server_died" if dead else "failing", self._about(dead)
         return None
+
+    def _about(self, dead: Sequence[int]) -> str:
+        server, cause = self._bench.run.server, self._last_error or "it stopped answering"
+        if not (dead and server.more_urls):
+            return cause
+        return f"{' and '.join(f'replica {i} at {server.urls[i]}' for i in dead)}: {cause}"
 
     def _state(self, row: ClientRow) -> str:
         parts = [f"{row.ok:,} done", f"{row.unstarted:,} waiting"]

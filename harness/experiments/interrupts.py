@@ -1,7 +1,9 @@
 """Ctrl-C, SIGTERM and a closed terminal, turned into an orderly stop."""
 
 import asyncio
+import contextlib
 import signal
+from collections.abc import Iterator
 from typing import Self
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -27,9 +29,14 @@ class Interrupts:
         for number in self._signals:
             asyncio.get_running_loop().remove_signal_handler(number)
 
-    def be_gentle(self) -> None:
-        """From now on a signal only sets `seen`, so that a stage can save what it has."""
+    @contextlib.contextmanager
+    def gently(self) -> Iterator[None]:
+        """Meanwhile a signal only sets `seen`, so that a stage can save what it has."""
         self._gentle = True
+        try:
+            yield
+        finally:
+            self._gentle = False
 
     def _handle(self) -> None:
         if not self._gentle and not self.seen.is_set() and self._task:

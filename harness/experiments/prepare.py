@@ -8,6 +8,7 @@ from analysis.run.reader import load_run
 from analysis.run.schema import ClientRow, Load, Stage
 from harness.experiments.bench import Bench, Plan
 from harness.load.job import CANCEL
+from workloads.draws import Draw
 
 _WARM_UP_BATCH = 16
 _SLOWDOWN_UNDER_LOAD = 2.3
@@ -30,8 +31,8 @@ def learn(bench: Bench, field: str, value: int) -> None:
 async def warm_up(bench: Bench) -> None:
     """Send a batch that shrinks to one, so that first-use costs are paid at many batch sizes."""
     room = min(_room(bench), 256 + _WARM_UP_BATCH)
-    batch = [(max(1, (room - _WARM_UP_BATCH) >> (i % 4)), i + 1) for i in range(_WARM_UP_BATCH)]
-    cohort = batch * bench.run.server.capacity.engines
+    batch = [Draw(max(1, (room - _WARM_UP_BATCH) >> i % 4), i + 1) for i in range(_WARM_UP_BATCH)]
+    cohort = [each for each in batch for _ in range(bench.run.server.capacity.engines)]
     stage = Stage(purpose="warmup", load=Load(requests=0))
     number = await bench.run_stage("Warming up", stage, lambda _: Plan(), cohort=cohort)
     gaps = load_run(bench.writer.folder).stages[number].token_gaps()
@@ -45,18 +46,17 @@ async def find_token_budget(bench: Bench) -> None:
         return
     room = _room(bench)
     prompt = max(1, min(_PROBE_PROMPT_TOKENS, room - 1, (capacity.kv_tokens or 1 << 30) // 16))
-    prompts = [(prompt, 1)] * min(_PROBE_TOKENS // prompt, _PROBE_MAX_PROMPTS)
-    clock = (1, max(1, min(room - bench.run.template_tokens - 1, 2048)))
+    prompts = [Draw(prompt, 1)] * min(_PROBE_TOKENS // prompt, _PROBE_MAX_PROMPTS)
+    clock = Draw(1, max(1, min(room - bench.run.template_tokens - 1, 2048)))
 
     def until_prompts_are_done(rows: list[ClientRow]) -> Plan:
         return Plan(order=CANCEL if rows[-1].sent and not rows[-1].cohort_unstarted else b"")
 
     number = await bench.run_stage(
         "Finding the token budget",
-        Stage(purpose="probe", load=Load(requests=0)),
+        Stage(purpose="probe", load=Load(requests=0), engine=bench.first_engine),
         until_prompts_are_done,
         cohort=[clock, *prompts],
-        engine=0 if capacity.engines > 1 else None,
     )
     budget = token_budget(load_run(bench.writer.folder).stages[number])
     # A small cache, not the budget, may be what kept the steps from holding more.

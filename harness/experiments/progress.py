@@ -23,7 +23,7 @@ def say(text: str) -> None:
 
 
 @contextlib.contextmanager
-def activity(label: str) -> Iterator[Show]:
+def activity(label: str, quiet_under_s: float = 0) -> Iterator[Show]:
     began = shown = monotonic()
     live = _console.is_terminal
     columns = (
@@ -51,4 +51,5 @@ def activity(label: str) -> Iterator[Show]:
 
     with bar if live else contextlib.nullcontext():
         yield show
-    say(f"{label}: {duration(monotonic() - began)}")
+    if (took_s := monotonic() - began) >= quiet_under_s:
+        say(f"{label}: {duration(took_s)}")

@@ -1,24 +1,30 @@
 """Hold a backlog on a server, from a start in its steady state, until μ is known well enough."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import pandas as pd
+from msgspec.structs import replace
 
 from analysis.findings import StageFindings, examine
 from analysis.measure.rate import MIN_LIFETIMES, ServiceRate, service_rate
 from analysis.run.reader import load_run
 from analysis.run.schema import Capacity, ClientRow, Load, Prediction, Purpose, Stage
-from analysis.theory.bounds import decoding_requests
+from analysis.theory.bounds import decoding_requests, steps_per_request
+from analysis.theory.sharing import sharing
 from harness.experiments.bench import Bench, Plan
 from harness.load.job import CANCEL
 from harness.load.process import reserve_sockets
-from workloads.draws import Pair, steady_cohort
+from workloads.draws import Draw, steady_cohort
 from workloads.model import Mix
 
 USUAL_LIMIT_S = 175.0
+# Slow requests get longer: up to this many times the fewest that a rule asks for.
+_PATIENCE = 2
 _HARD_LIMIT_S = 3600.0
 _MIN_BACKLOG = 24
+_LABELS = {"pilot": "Pilot", "saturate": "Measuring μ", "solo": "Measuring one engine alone"}
 # vLLM's largest default, which bounds the start while the real ceiling is unknown.
 _ASSUMED_MAX_NUM_SEQS = 1024
 
@@ -29,30 +35,45 @@ class StopRule:
 
     lifetimes: float
     window_s: float
+    served: int
     precision: float
     # If given, these replace the rule.
     duration_s: float | None = None
     requests: int | None = None
 
-    def expected_s(self, lifetime_s: float) -> float:
+    def shortest_s(self, lifetime_s: float, mu: float) -> float:
+        return max(self.lifetimes * lifetime_s, self.window_s, self.served / mu)
+
+    def limit_s(self, mu: float) -> float:
+        return max(USUAL_LIMIT_S, _PATIENCE * self.served / mu)
+
+    def expected_s(self, lifetime_s: float, mu: float) -> float:
         """The start takes about a lifetime, and then comes the shortest window allowed."""
-        window_s = max(self.lifetimes * lifetime_s, self.window_s)
-        longest_s = max(USUAL_LIMIT_S, (1 + MIN_LIFETIMES) * lifetime_s)
-        return self.duration_s or min(3 + lifetime_s + window_s, longest_s)
+        longest_s = max(self.limit_s(mu), (1 + MIN_LIFETIMES) * lifetime_s)
+        return self.duration_s or min(3 + lifetime_s + self.shortest_s(lifetime_s, mu), longest_s)
 
 
-PILOT = StopRule(lifetimes=MIN_LIFETIMES + 0.1, window_s=6, precision=math.inf)
+PILOT = StopRule(lifetimes=MIN_LIFETIMES + 0.1, window_s=6, served=64, precision=math.inf)
 
 
 def measurement(
     precision: float, duration_s: float | None = None, requests: int | None = None
 ) -> StopRule:
-    return StopRule(3, 10, precision, duration_s, requests)
+    return StopRule(3, 10, 128, precision, duration_s, requests)
 
 
-def cohort_for(bench: Bench, mix: Mix) -> list[Pair]:
+def rough_pace(mix: Mix, capacity: Capacity, step_s: float) -> tuple[float, float]:
+    """A request's lifetime and μ, good only for telling the user how long things will take."""
+    lifetime_s, shared = step_s * mix.moment(output=1), sharing(mix, capacity)
+    steps = steps_per_request(shared, capacity).values()
+    return lifetime_s, capacity.engines / step_s / max(steps, default=mix.moment(output=1) / 16)
+
+
+def cohort_for(bench: Bench, stage: Stage) -> list[Draw]:
     """What the next stage should start with to be in a saturated server's steady state."""
-    capacity = bench.run.server.capacity
+    mix, capacity = bench.run.mix_of(stage), bench.run.capacity_of(stage)
+    if stage.workload is not None and (rows := bench.traffic[stage.workload].rows) and rows.hashes:
+        capacity = replace(capacity, prefix_caching=False)  # The cohort has lengths alone.
     count = round(_decoding(mix, capacity) * capacity.engines)
     return steady_cohort(mix, count, (bench.run.settings.seed, len(bench.run.stages), 2))
 
@@ -64,32 +85,41 @@ async def saturate(
     phase: int,
     rule: StopRule,
     prediction: Prediction | None = None,
+    engine: int | None = None,
 ) -> StageFindings:
-    mix = bench.run.workloads[workload].phases[phase]
-    backlog = _backlog(mix, bench.run.server.capacity)
-    cohort = cohort_for(bench, mix)
+    stage = Stage(
+        purpose=purpose,
+        load=Load(),
+        workload=workload,
+        phase=phase,
+        prediction=prediction,
+        engine=engine,
+    )
+    mix, capacity = bench.run.mix_of(stage), bench.run.capacity_of(stage)
+    backlog, cohort = _backlog(mix, capacity), cohort_for(bench, stage)
     if rule.requests:
         cohort = cohort[: rule.requests // 2]
     reserve_sockets(len(cohort) + backlog)
     requests = rule.requests and rule.requests - len(cohort)
-    load = Load(backlog=backlog, requests=requests)
-    stage = Stage(purpose=purpose, load=load, workload=workload, phase=phase, prediction=prediction)
-    label = f"{'Pilot' if purpose == 'pilot' else 'Measuring μ'} for {bench.run.name_of(stage)}"
-    planner = _Planner(stage, mix, rule, rule.expected_s(bench.rough_step_s * mix.moment(output=1)))
-    number = await bench.run_stage(label, stage, planner, [mix], cohort)
+    stage.load = Load(backlog=backlog, requests=requests)
+    label = f"{_LABELS[purpose]} for {bench.run.name_of(stage)}"
+    expected_s = rule.expected_s(*rough_pace(mix, capacity, bench.rough_step_s))
+    planner = _Planner(stage, lambda: mix.answered(bench.answers), rule, expected_s)
+    number = await bench.run_stage(label, stage, planner, cohort)
     return examine(load_run(bench.writer.folder).stages[number])
 
 
 def _decoding(mix: Mix, capacity: Capacity) -> float:
     if not (capacity.kv_tokens and capacity.full_attention) and not capacity.max_num_seqs:
         return 0
-    return min(decoding_requests(mix, capacity), capacity.max_num_seqs or _ASSUMED_MAX_NUM_SEQS)
+    decoding = decoding_requests(sharing(mix, capacity), capacity)
+    return min(decoding, capacity.max_num_seqs or _ASSUMED_MAX_NUM_SEQS)
 
 
 def _backlog(mix: Mix, capacity: Capacity) -> int:
     """Enough to outlast a wave of completions, and the several steps it takes to replace them."""
     admitted_in_a_step = min(
-        (capacity.token_budget or 2048) / mix.moment(prompt=1),
+        (capacity.token_budget or 2048) / max(mix.moment(prompt=1) - mix.reusable_tokens, 1),
         (capacity.max_num_seqs or _ASSUMED_MAX_NUM_SEQS) / mix.moment(output=1),
     )
     decoding = _decoding(mix, capacity) or 256
@@ -97,7 +127,9 @@ def _backlog(mix: Mix, capacity: Capacity) -> int:
 
 
 class _Planner:
-    def __init__(self, stage: Stage, mix: Mix, rule: StopRule, expected_s: float) -> None:
+    def __init__(
+        self, stage: Stage, mix: Callable[[], Mix], rule: StopRule, expected_s: float
+    ) -> None:
         self._stage, self._mix, self._rule = stage, mix, rule
         self._checked_s = 0.0
         self._end_s = self._expected_s = expected_s
@@ -110,7 +142,7 @@ class _Planner:
             self._end_s = self._rule.duration_s
         elif elapsed_s >= min(self._checked_s + 1, self._end_s):
             self._checked_s = elapsed_s
-            rate = service_rate(pd.DataFrame(rows), self._stage, self._mix)
+            rate = service_rate(pd.DataFrame(rows), self._stage, self._mix())
             self._end_s = min(elapsed_s + self._left_s(rate, elapsed_s), _HARD_LIMIT_S)
         return Plan(self._end_s - elapsed_s, CANCEL if elapsed_s >= self._end_s else b"")
 
@@ -118,8 +150,8 @@ class _Planner:
         if rate is None:
             return max(self._expected_s - elapsed_s, 5)
         rule = self._rule
-        wanted_s = max(rule.lifetimes * rate.lifetime_s, rule.window_s)
+        wanted_s = rule.shortest_s(rate.lifetime_s, rate.mu)
         if rate.window_s >= wanted_s:  # Errors fall as the square root of the time, or faster.
             wanted_s = rate.window_s * (rate.half_width / rate.mu / rule.precision) ** 2
-        left_s = min(wanted_s - rate.window_s, USUAL_LIMIT_S - elapsed_s)
+        left_s = min(wanted_s - rate.window_s, rule.limit_s(rate.mu) - elapsed_s)
         return max(left_s, PILOT.lifetimes * rate.lifetime_s - rate.window_s)

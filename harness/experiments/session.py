@@ -3,34 +3,44 @@
 import asyncio
 import contextlib
 import platform
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from time import monotonic
-from typing import Literal
+from typing import Literal, Protocol
 
-import msgspec
+from msgspec.structs import replace
 
-from analysis.run.schema import Gpu, Run, Server, Settings
+from analysis.run.manifest import read_manifest
+from analysis.run.schema import MANIFEST, Capacity, Gpu, Run, Server, Settings
 from analysis.run.writer import RunWriter, claimed
+from harness.experiments import checks
 from harness.experiments.bench import Bench, Stopped
 from harness.experiments.interrupts import Interrupts
-from harness.experiments.progress import say
-from harness.experiments.serving import started
-from harness.load.job import Target
-from harness.servers.client import Client, connect
-from harness.servers.command import LaunchSpec, flag_value, stated_by
-from harness.servers.discover import discover, make_target
+from harness.experiments.progress import activity, say
+from harness.experiments.serving import SERVER_LOG, started
+from harness.servers.client import connect
+from harness.servers.command import LaunchSpec, stated_by
+from harness.servers.discover import discover, make_target, model_source, tokens_of
+from harness.servers.fleet import Fleet
 from harness.servers.launch import Launched
+from harness.servers.tokenizer import SAMPLE, ModelTokenizer
 from harness.telemetry.gpus import gpus_behind, gpus_with
-from harness.telemetry.metrics import engine_rows
 from harness.telemetry.nvml import NoGpu
 from workloads.errors import InputError
+from workloads.lengths import MAX_TOKENS
 from workloads.model import Workload
+from workloads.traffic import Room, Source, Traffic
 
-_IDLE_CHECK_S = 1.0
+
+class Experiment(Protocol):
+    async def __call__(self, bench: Bench) -> None: ...
+
+    def expected_s(self, workloads: Sequence[Workload], capacity: Capacity, step_s: float) -> float:
+        """Roughly how long it will keep the server busy."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,116 +49,138 @@ class Session:
     command: tuple[str, ...]
     folder: Path
     settings: Settings
-    workloads: tuple[Workload, ...]
-    # A URL, or what to launch.
-    server: str | LaunchSpec
+    sources: tuple[Source, ...]
+    experiment: Experiment
+    # URLs, or what to launch.
+    server: tuple[str, ...] | LaunchSpec
     model: str | None = None
+    tokenizer: str | None = None
     gpus: str | None = None
     api_key: str = field(default="", repr=False)
     # Fields of Capacity given as flags.
     stated: dict[str, int] = field(default_factory=dict)
+    resume: bool = False
+
+    def fit(
+        self, max_model_len: int | None, kv_tokens: int | None, model: str, sample: list[int]
+    ) -> list[Traffic]:
+        """`sample` is the server's tokens for SAMPLE, or empty if they are not known."""
+
+        @cache
+        def tokenizer() -> ModelTokenizer:
+            ours = ModelTokenizer(name := self.tokenizer or model)
+            if sample and sample != ours.sample_tokens():
+                raise InputError(
+                    f"The tokenizer of {name} is not the one that the server uses. Name that one "
+                    "with --tokenizer."
+                )
+            return ours
+
+        room = Room(
+            tokens=min(max_model_len or MAX_TOKENS, kv_tokens or MAX_TOKENS),
+            kv_tokens=kv_tokens,
+            chat=self.settings.endpoint == "chat",
+            tokenizer=tokenizer,
+        )
+        traffic = []
+        for source in self.sources:
+            with activity(f"Preparing {source.name}", quiet_under_s=1):
+                traffic.append(source.fit(room))
+            checks.lengths(traffic[-1].workload, max_model_len, kv_tokens)
+        return traffic
 
 
-async def conduct(session: Session, experiment: Callable[[Bench], Awaitable[None]]) -> None:
+async def conduct(session: Session) -> None:
     """Run the experiment into the session's folder. If it stops early, the folder says why."""
-    with claimed(session.folder), Interrupts() as interrupts:
-        async with _open_bench(session, interrupts.seen) as bench:
-            interrupts.be_gentle()
-            with contextlib.suppress(Stopped):
-                await experiment(bench)
-                bench.run.complete = True
-                bench.writer.save_manifest()
+    with claimed(session.folder, resume=session.resume), Interrupts() as interrupts:
+        if not is_complete(session.folder):
+            async with servers_of(session, session.folder / SERVER_LOG) as launched:
+                await record(session, launched, interrupts)
+
+
+def is_complete(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() and read_manifest(folder).complete
+
+
+def servers_of(
+    session: Session, log: Path
+) -> contextlib.AbstractAsyncContextManager[list[Launched]]:
+    if isinstance(session.server, LaunchSpec):
+        return started(session.server, log)
+    return contextlib.nullcontext([])
+
+
+async def record(session: Session, launched: Sequence[Launched], interrupts: Interrupts) -> None:
+    async with _open_bench(session, launched, interrupts.seen) as bench:
+        with interrupts.gently(), contextlib.suppress(Stopped):
+            await session.experiment(bench)
+            bench.run.complete = True
+            bench.writer.save_manifest()
 
 
 @contextlib.asynccontextmanager
-async def _open_bench(session: Session, interrupted: asyncio.Event) -> AsyncIterator[Bench]:
+async def reach(
+    session: Session, launched: Sequence[Launched] = ()
+) -> AsyncIterator[tuple[Fleet, Server, list[Traffic]]]:
+    urls = session.server if isinstance(session.server, tuple) else [s.url for s in launched]
     async with contextlib.AsyncExitStack() as stack:
-        launched, stated = None, session.stated
-        if isinstance(url := session.server, LaunchSpec):
-            _check_lengths(
-                session.workloads, flag_value(url.arguments, "--max-model-len"), url.kv_tokens
-            )
-            launched = await stack.enter_async_context(started(url, session.folder))
-            url, stated = launched.url, stated_by(launched.command)
-        client = await stack.enter_async_context(connect(url, session.api_key))
-        server = await discover(client, None if launched else session.model, stated)
+        clients = [await stack.enter_async_context(connect(url, session.api_key)) for url in urls]
         if launched:
-            server = msgspec.structs.replace(server, launch_command=launched.command)
-        _check_lengths(session.workloads, server.max_model_len, server.capacity.kv_tokens)
-        gpus, no_gpu_reason = _serving_gpus(session, server, launched)
+            server = await discover(clients, None, stated_by(launched[0].command))
+            server = replace(server, launch_command=launched[0].command)
+        else:
+            server = await discover(clients, session.model, session.stated)
+        model, sample = await model_source(clients[0]), await tokens_of(clients[0], server, SAMPLE)
+        traffic = session.fit(server.max_model_len, server.capacity.kv_tokens, model, sample)
+        fleet = Fleet(clients)
         if session.settings.saturate and not launched and not session.settings.allow_busy:
-            await _check_idle(client, server)
-        target = await make_target(client, server, session.settings)
-        _check_template(session.workloads, target)
+            await checks.idle(fleet, server)
+        yield fleet, server, traffic
+
+
+@contextlib.asynccontextmanager
+async def _open_bench(
+    session: Session, launched: Sequence[Launched], interrupted: asyncio.Event
+) -> AsyncIterator[Bench]:
+    async with reach(session, launched) as (fleet, server, traffic):
+        gpus, no_gpu_reason = _serving_gpus(session, server, launched)
+        target = await make_target(fleet.clients[0], server, session.settings)
+        workloads = tuple(each.workload for each in traffic)
+        for workload in workloads:
+            checks.template(workload, target.template_tokens)
+            if workload.origin:
+                say(f"Using {workload.origin.describe()}.")
         run = Run(
             verb=session.verb,
             command=session.command,
             started=datetime.now(UTC).isoformat(timespec="seconds"),
             versions={"kvgauge": metadata.version("kvgauge"), "python": platform.python_version()},
             settings=session.settings,
-            workloads=session.workloads,
+            workloads=workloads,
             server=server,
             template_tokens=target.template_tokens,
             gpus=tuple(gpus),
             no_gpu_reason=no_gpu_reason,
         )
-        say(f"Measuring {server.model} at {server.url}, recording in {session.folder}")
-        yield Bench(RunWriter(session.folder, run), client, target, monotonic(), interrupted)
+        elapsed_s = 0.0
+        if (session.folder / MANIFEST).exists():
+            from harness.experiments.resume import resumed
+
+            run, elapsed_s = resumed(session.folder, run)
+        say(f"Measuring {server.model} at {', '.join(server.urls)}, recording in {session.folder}")
+        writer = RunWriter(session.folder, run)
+        yield Bench(writer, fleet, target, traffic, monotonic() - elapsed_s, interrupted)
 
 
 def _serving_gpus(
-    session: Session, server: Server, launched: Launched | None
+    session: Session, server: Server, launched: Sequence[Launched]
 ) -> tuple[list[Gpu], str]:
     try:
         if server.virtual:
             raise NoGpu("a virtual GPU has no sensors.")
         if launched:
-            return gpus_with(launched.gpu_uuids), ""
-        return gpus_behind(server.url, session.gpus), ""
+            return gpus_with([uuid for each in launched for uuid in each.gpu_uuids]), ""
+        gpus = [gpu for url in server.urls for gpu in gpus_behind(url, session.gpus)]
+        return list(dict.fromkeys(gpus)), ""
     except NoGpu as reason:
         return [], str(reason)
-
-
-def _check_lengths(
-    workloads: tuple[Workload, ...], max_model_len: int | None, kv_tokens: int | None
-) -> None:
-    limits = {"--max-model-len": max_model_len, "KV cache": kv_tokens}
-    for workload in workloads:
-        for name, limit in limits.items():
-            if limit and workload.longest > limit:
-                raise InputError(
-                    f"{workload.name} has requests of up to {workload.longest:,} tokens (prompt "
-                    f"plus output), but the server's {name} allows {limit:,}. Shorten the "
-                    "workload, or raise that limit."
-                )
-
-
-def _check_template(workloads: tuple[Workload, ...], target: Target) -> None:
-    """Prompts shorter than the chat template are lengthened, which must not change the work."""
-    shortest = target.template_tokens + 1
-    for workload in workloads:
-        mix = workload.blended()
-        added = mix.expect(lambda each: each.prompts.expect(lambda s: (shortest - s).clip(0)))
-        if added > 0.01 * mix.moment(prompt=1):
-            raise InputError(
-                f"A chat prompt has at least {shortest} tokens with this model's template, and "
-                f"{workload.name} asks for fewer. Lengthen its prompts, or use "
-                "--endpoint completions."
-            )
-
-
-async def _check_idle(client: Client, server: Server) -> None:
-    if not server.has_metrics:
-        raise InputError(
-            f"{server.url} has no vLLM /metrics, so kvgauge cannot tell whether others are using "
-            "it. Saturating it would stall their requests; add --allow-busy to go ahead."
-        )
-    before = engine_rows(await client.metrics_page(), 0)
-    await asyncio.sleep(_IDLE_CHECK_S)
-    after = engine_rows(await client.metrics_page(), 0)
-    moved = any(b.output_tokens != a.output_tokens for b, a in zip(before, after, strict=False))
-    if moved or any(row.running or row.waiting for row in before + after):
-        raise InputError(
-            f"{server.url} is serving other traffic, which saturating it would stall. "
-            "Take it out of service, or add --allow-busy."
-        )

@@ -1,5 +1,6 @@
 """The stability sweep: Poisson arrivals at rates below and above μ."""
 
+import math
 from collections.abc import Sequence
 
 import pandas as pd
@@ -17,34 +18,37 @@ _WINDOW_LIFETIMES = 3
 _MIN_WINDOW_S = 10.0
 # An unclear stage is extended by half its window, at most this many times.
 _EXTENSIONS = 4
+# A heavy overload is cut short at about this queue for each engine, which is proof enough.
+_LONGEST_QUEUE = 1500
 
 
-def window_s(mu: float, lifetime_s: float) -> float:
-    return max(_WINDOW_REQUESTS / mu, _WINDOW_LIFETIMES * lifetime_s, _MIN_WINDOW_S)
+def timing(rate: float, mu: float, lifetime_s: float, engines: int) -> tuple[float, float]:
+    """How long to let the queue settle, and then to watch it."""
+    window_s = max(_WINDOW_REQUESTS / max(mu, rate / 2), _WINDOW_LIFETIMES * lifetime_s)
+    room_s = _LONGEST_QUEUE * engines / (rate - mu) if rate > mu else math.inf
+    return min(lifetime_s, room_s / 3), max(min(window_s, room_s * 2 / 3), _MIN_WINDOW_S)
 
 
 async def sweep(
-    bench: Bench, measured: StageFindings, loads: Sequence[float], duration_s: float | None
+    bench: Bench, measured: StageFindings, rates: Sequence[float], duration_s: float | None
 ) -> None:
     """Sweep the mix whose μ has just been measured."""
     assert measured.rate
     mu, lifetime_s, like = measured.rate.mu, measured.rate.lifetime_s, measured.data.stage
-    mix = bench.run.mix_of(like)
-    for load in loads:
-        rate = load * mu
+    for rate in rates:
+        settle_s, window_s = timing(rate, mu, lifetime_s, bench.run.server.capacity.engines)
         stage = Stage(
             purpose="sweep",
             load=Load(rate=rate),
             workload=like.workload,
             phase=like.phase,
-            settle_s=lifetime_s,
+            settle_s=settle_s,
         )
         # From cold, an overloaded server would spend lifetimes filling up before it queued.
-        cohort = cohort_for(bench, mix) if load > 1 else []
-        window = duration_s or window_s(mu, lifetime_s)
-        planner = _Planner(stage, window, 0 if duration_s else _EXTENSIONS)
-        label = f"Sweep of {bench.run.name_of(stage)} at {load:g} μ ({rate:.3g} req/s)"
-        await bench.run_stage(label, stage, planner, [mix], cohort)
+        cohort = cohort_for(bench, stage) if rate > mu else []
+        planner = _Planner(stage, duration_s or window_s, 0 if duration_s else _EXTENSIONS)
+        label = f"Sweep of {bench.run.name_of(stage)} at {rate / mu:.3g} μ ({rate:.3g} req/s)"
+        await bench.run_stage(label, stage, planner, cohort)
 
 
 class _Planner:

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import math
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
@@ -15,7 +16,7 @@ from harness.load.job import Job
 from harness.load.ledger import Ledger, Request
 from harness.load.stream import Stream
 from workloads.arrivals import arrival_times
-from workloads.draws import Pair, draw, draw_phases
+from workloads.draws import Draw
 
 # A scheduled request gets its connection this long before it is due, so no handshake is timed.
 _LEAD_S = 0.02
@@ -28,31 +29,33 @@ _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 class Driver:
     def __init__(self, job: Job) -> None:
         self.ledger = Ledger(job)
-        self.pool = Pool(job.target.url)
+        self.pools = [Pool(url) for url in job.target.urls]
         self.done = asyncio.Event()
         self._job, self._load = job, job.load
         self._loop = asyncio.get_running_loop()
         self._alarms = Alarms()
-        longest = max([mix.longest for mix in job.phases] + [s for s, _ in job.cohort])
-        self._encoder = Encoder(job.target, longest, job.engine)
-        self._lengths = _lengths(job)
+        self._encoder = Encoder(job)
+        self._draws = _draws(job)
+        # Conversations whose last turn has been answered. They go ahead of new ones.
+        self._next_turns: deque[Draw] = deque()
         self._sending = True
         self._ramping = True
         self._connecting: set[asyncio.Task[None]] = set()
 
     async def send_all(self) -> None:
         try:
-            await self.pool.prepare()
+            for pool in self.pools:
+                await pool.prepare()
         except OSError as error:
-            self._fail(self.ledger.open(*next(self._lengths), None), error)
+            self._fail(self.ledger.open(next(self._draws), None), error)
             self.finish()
         for _ in self._job.cohort:
             self._open_next(None)
             await asyncio.sleep(0)
         if not self._sending:
             return
-        if self._load.rate:
-            await self._pace(self._load.rate)
+        if self._load.rate or self._load.replay_speed:
+            await self._pace(_schedule(self._job))
             self.finish()
             return
         if self._load.duration_s:
@@ -74,17 +77,16 @@ class Driver:
             task.cancel()
         for request in list(self.ledger.outstanding.values()):
             if request.connection:
-                self.pool.release(request.connection, reusable=False)
+                self.pools[request.replica].release(request.connection, reusable=False)
             if request.sent or (request.due or math.inf) < monotonic():
                 self.ledger.close(request, "cancelled")
             else:
                 self.ledger.forget(request)
         self.done.set()
 
-    async def _pace(self, rate: float) -> None:
+    async def _pace(self, times: Iterator[float]) -> None:
         """Due times are absolute, so lateness never accumulates and is never hidden."""
-        lead_s = _LEAD_S + self.pool.handshake_s
-        times = arrival_times(rate, self._load.arrival_cv, (*self._job.seed, 1))
+        lead_s = _LEAD_S + max(pool.handshake_s for pool in self.pools)
         first = next(times)  # Loads the generator before the clock starts.
         began = monotonic() + lead_s
         for offset in chain([first], times):
@@ -96,27 +98,30 @@ class Driver:
             self._open_next(began + offset)
 
     def _has_room(self) -> bool:
-        if not self._sending or self._load.rate:
+        if not self._sending:
             return False
         if self._load.backlog:
-            return self.ledger.unstarted < self._load.backlog
+            return self.ledger.router.backlog < self._load.backlog
         return len(self.ledger.outstanding) < (self._load.concurrency or 0)
 
     def _refill(self) -> None:
-        if not self._ramping and self._has_room():
-            self._open_next(None)
+        # The replica that is short of work may not be the next in turn.
+        for _ in self.pools:
+            if not self._ramping and self._has_room():
+                self._open_next(None)
 
     def _open_next(self, due: float | None) -> None:
         if not self._sending:
             return
-        prompt, output = next(self._lengths)
-        request = self.ledger.open(self._encoder.sendable(prompt), output, due)
+        follows = self._next_turns and self.ledger.opened >= len(self._job.cohort)
+        draw = self._encoder.sendable(self._next_turns.popleft() if follows else next(self._draws))
+        request = self.ledger.open(draw, due)
         if self.ledger.opened - len(self._job.cohort) == self._load.requests:
             self._sending = False
-        self._dispatch(request, self._encoder.encode(request.prompt_tokens, output))
+        self._dispatch(request, self._encoder.encode(draw, request.replica))
 
     def _dispatch(self, request: Request, payload: bytes) -> None:
-        if connection := self.pool.take(request.due):
+        if connection := self.pools[request.replica].take(request.due):
             self._send_when_due(request, payload, connection)
         else:
             task = self._loop.create_task(self._connect(request, payload))
@@ -125,7 +130,7 @@ class Driver:
 
     async def _connect(self, request: Request, payload: bytes) -> None:
         try:
-            connection = await self.pool.connect()
+            connection = await self.pools[request.replica].connect()
             if connection.transport.is_closing():
                 raise ConnectionResetError("the server closed the connection at once")
         except OSError as error:
@@ -147,7 +152,7 @@ class Driver:
             self.ledger.send(request)
             connection.transport.write(payload)
         else:
-            self.pool.release(connection, reusable=False)
+            self.pools[request.replica].release(connection, reusable=False)
             self._dispatch(request, payload)
 
     def _started(self, request: Request) -> None:
@@ -159,7 +164,10 @@ class Driver:
         assert request.stream
         assert request.connection
         error = request.stream.error
-        self.pool.release(request.connection, reusable=request.stream.keep_alive and not error)
+        reusable = request.stream.keep_alive and not error
+        self.pools[request.replica].release(request.connection, reusable=reusable)
+        if request.draw.then and not error:
+            self._next_turns.append(request.draw.then)
         self._close(request, error)
 
     def _fail(self, request: Request, error: OSError) -> None:
@@ -180,14 +188,19 @@ class Driver:
             self._refill()
 
 
-def _lengths(job: Job) -> Iterator[Pair]:
-    load, seed = job.load, (*job.seed, 0)
-    if not job.phases:
-        return iter(job.cohort)
-    if load.backlog:
-        rest = draw(job.phases[0], seed, evenly=True)
-    else:
-        expected = load.requests or round((load.rate or 0) * (load.duration_s or 0))
-        rest = draw_phases(job.phases, expected, seed)
+def _schedule(job: Job) -> Iterator[float]:
+    load, rows = job.load, job.supply.rows
+    if load.replay_speed and rows and rows.times_s is not None:
+        return map(float, (rows.times_s - rows.times_s[0]) / load.replay_speed)
+    assert load.rate
+    return arrival_times(load.rate, load.arrival_cv, (*job.seed, 1))
+
+
+def _draws(job: Job) -> Iterator[Draw]:
+    load, supply = job.load, job.supply
+    if not supply.phases:
+        return chain(job.cohort, supply.listed)
+    expected = load.requests or round((load.rate or 0) * (load.duration_s or 0))
+    rest = supply.draws((*job.seed, 0), None if load.backlog else expected)
     # The first draw is slow, so make it before the clock starts.
     return chain(job.cohort, list(islice(rest, 1)), rest)

@@ -1,10 +1,12 @@
 """The bytes of a request."""
 
+import secrets
 from urllib.parse import quote, urlsplit
 
 import msgspec
 
-from harness.load.job import Target
+from harness.load.job import Job
+from workloads.draws import Draw
 from workloads.prompts import Prompts
 
 STREAM_FIELDS = {
@@ -17,32 +19,46 @@ STREAM_FIELDS = {
 
 
 class Encoder:
-    def __init__(self, target: Target, longest: int, engine: int | None = None) -> None:
+    def __init__(self, job: Job) -> None:
+        target, self._documents = job.target, job.supply.documents
         self._chat = target.settings.endpoint == "chat"
         self._template_tokens = target.template_tokens
-        separator = " " if self._chat else ","
-        self._prompts = Prompts([(separator + p).encode() for p in target.pieces], longest)
-        url = urlsplit(target.url)
-        path = quote(url.path, "/%") + ("/v1/chat/completions" if self._chat else "/v1/completions")
-        headers = [f"POST {path} HTTP/1.1", f"Host: {url.netloc}", "Content-Type: application/json"]
+        pieces = [((" " if self._chat else ",") + piece).encode() for piece in target.pieces]
+        longest = max([job.supply.longest, *(each.prompt for each in job.cohort)])
+        self._prompts = Prompts(pieces, longest, job.salt)
+        headers = ["Content-Type: application/json"]
         if target.api_key:
             headers.append(f"Authorization: Bearer {target.api_key}")
-        if engine is not None:
-            headers.append(f"X-data-parallel-rank: {engine}")
-        self._head = "\r\n".join([*headers, "Content-Length: "]).encode()
+        if job.pinned:
+            headers.append("X-data-parallel-rank: 0")
+        route = "/v1/chat/completions" if self._chat else "/v1/completions"
+        self._heads = [
+            "\r\n".join(
+                [f"POST {quote(url.path, '/%')}{route} HTTP/1.1", f"Host: {url.netloc}", *headers]
+            ).encode()
+            for url in map(urlsplit, target.urls)
+        ]
         fields = {"model": target.model, "temperature": target.settings.temperature}
-        self._fields = msgspec.json.encode(fields | STREAM_FIELDS)[:-1]
+        ending = {"ignore_eos": not job.supply.natural}
+        self._fields = msgspec.json.encode(fields | STREAM_FIELDS | ending)[:-1]
 
-    def sendable(self, prompt_tokens: int) -> int:
-        """The nearest length that can be sent: a chat prompt holds its template and a word."""
-        return max(prompt_tokens, self._template_tokens + 1)
+    def sendable(self, draw: Draw) -> Draw:
+        """The nearest that can be sent: a chat prompt holds its template and a word."""
+        shortest = self._template_tokens + 1
+        return draw if draw.prompt >= shortest else draw._replace(prompt=shortest)
 
-    def encode(self, prompt_tokens: int, output_tokens: int) -> bytes:
-        if self._chat:
+    def encode(self, draw: Draw, replica: int) -> bytes:
+        extra = b""
+        if self._documents and draw.document is not None:
+            prompt = self._documents.read(draw.document)
+            # vLLM mixes this into the first block's hash, so a document sent again is not found.
+            extra = b',"cache_salt":"%b"' % secrets.token_hex(16).encode()
+        elif self._chat:
             # A fixed first word: without a space before it, a word may be several tokens.
-            words = self._prompts.make(prompt_tokens - self._template_tokens - 1)
-            tail = b'"messages":[{"role":"user","content":"the%b"}]' % words
+            words = draw.prompt - self._template_tokens - 1
+            prompt = b'"the%b"' % self._prompts.make(words, draw.shared)
         else:
-            tail = b'"prompt":[%b]' % self._prompts.make(prompt_tokens)[1:]
-        body = b'%b,"max_tokens":%d,%b}' % (self._fields, output_tokens, tail)
-        return b"%b%d\r\n\r\n%b" % (self._head, len(body), body)
+            prompt = b"[%b]" % self._prompts.make(draw.prompt, draw.shared)[1:]
+        tail = b'"messages":[{"role":"user","content":%b}]' if self._chat else b'"prompt":%b'
+        body = b'%b,"max_tokens":%d%b,%b}' % (self._fields, draw.output, extra, tail % prompt)
+        return b"%b\r\nContent-Length: %d\r\n\r\n%b" % (self._heads[replica], len(body), body)

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 
 from analysis.run.schema import ClientRow, Load, RequestRow, Settings
-from workloads.draws import Pair
-from workloads.model import Mix
+from workloads.draws import Draw
+from workloads.traffic import Supply
 
 
 @dataclass(frozen=True)
 class Target:
     """Where requests go, and what they are made of: token ids, or for chat one-token words."""
 
-    url: str
+    urls: tuple[str, ...]
     model: str
     settings: Settings
     pieces: tuple[str, ...]
@@ -23,13 +23,16 @@ class Target:
 class Job:
     target: Target
     load: Load
-    phases: tuple[Mix, ...]
+    supply: Supply
     # Sent at once, in this order, ahead of the load.
-    cohort: list[Pair]
+    cohort: list[Draw]
     seed: tuple[int, ...]
     # The monotonic time that is 0 in the run folder.
     origin: float
-    engine: int | None = None
+    # Decides the prompts' tokens. Jobs with one salt have the same shared prefixes.
+    salt: int
+    # Sends everything to the first engine of the first replica.
+    pinned: bool = False
 
 
 @dataclass(frozen=True)

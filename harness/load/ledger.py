@@ -6,14 +6,18 @@ from time import monotonic, process_time
 from analysis.run.schema import ClientRow, RequestRow
 from harness.load.connections import Connection
 from harness.load.job import Job, Update
+from harness.load.router import Router
 from harness.load.stream import Stream
+from workloads.draws import Draw
+from workloads.prompts import Sent
 
 
 @dataclass(slots=True, eq=False)
 class Request:
     number: int
-    prompt_tokens: int
-    output_tokens: int
+    draw: Draw
+    replica: int
+    repeated_tokens: int
     # None in a closed loop, where a request is due when it is sent.
     due: float | None
     sent: float | None = None
@@ -25,7 +29,9 @@ class Ledger:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.outstanding: dict[int, Request] = {}
-        self.opened = self.unstarted = 0
+        self.router = Router(1 if job.pinned else len(job.target.urls), job.target.settings.router)
+        self.opened = 0
+        self._prefixes = Sent()
         self.fault = ""
         self._cohort_unstarted = len(job.cohort)
         self._sent = self._never_sent = self._ok = self._failed = self._prompt_tokens = 0
@@ -36,11 +42,11 @@ class Ledger:
         self._cpu_before_s = process_time()
         self._heard_at = monotonic()
 
-    def open(self, prompt_tokens: int, output_tokens: int, due: float | None) -> Request:
-        request = Request(self.opened, prompt_tokens, output_tokens, due)
+    def open(self, draw: Draw, due: float | None) -> Request:
+        repeated = self._prefixes.add(draw.shared)
+        request = Request(self.opened, draw, self.router.choose(), repeated, due)
         self.outstanding[request.number] = request
         self.opened += 1
-        self.unstarted += 1
         return request
 
     def send(self, request: Request) -> None:
@@ -48,11 +54,11 @@ class Ledger:
         self._sent += 1
 
     def start(self, request: Request) -> None:
-        self._prompt_tokens += request.prompt_tokens
+        self._prompt_tokens += request.draw.prompt
         self._leave_queue(request)
 
     def close(self, request: Request, status: str, error: str = "") -> None:
-        del self.outstanding[request.number]
+        self._remove(request)
         now, stream = monotonic(), request.stream
         times = stream.times if stream else ()
         usage = stream.usage if stream and status == "ok" else None
@@ -79,18 +85,20 @@ class Ledger:
                 self._stamp(times[0]) if times else None,
                 self._stamp(times[-1]) if times else None,
                 self._stamp(now),
-                request.prompt_tokens,
-                request.output_tokens,
+                request.draw.prompt,
+                request.draw.output,
                 usage.prompt_tokens if usage else None,
                 usage.completion_tokens if usage else None,
                 len(times),
                 error[:500],
+                request.replica,
+                request.repeated_tokens,
             )
         )
 
     def forget(self, request: Request) -> None:
         """Drop a request that was being made ready, and was not yet due."""
-        del self.outstanding[request.number]
+        self._remove(request)
         self._leave_queue(request)
 
     def update(self, lag_s: float) -> Update:
@@ -100,7 +108,7 @@ class Ledger:
             per_chunk = self._tokens_per_chunk()
             for request in self.outstanding.values():
                 if request.stream:
-                    tokens = min(len(request.stream.times) * per_chunk, request.output_tokens)
+                    tokens = min(len(request.stream.times) * per_chunk, request.draw.output)
                     output += tokens
                     context += _context(request, tokens)
         unsent = self.opened - self._sent - self._never_sent
@@ -108,7 +116,7 @@ class Ledger:
             self._stamp(monotonic()),
             self._sent,
             len(self.outstanding) - unsent,
-            self.unstarted - unsent,
+            sum(self.router.unstarted) - unsent,
             self._cohort_unstarted,
             self._ok,
             self._failed,
@@ -132,8 +140,12 @@ class Ledger:
             self._heard_at = max(self._heard_at, max(latest, default=0))
         return now - self._heard_at
 
+    def _remove(self, request: Request) -> None:
+        del self.outstanding[request.number]
+        self.router.outstanding[request.replica] -= 1
+
     def _leave_queue(self, request: Request) -> None:
-        self.unstarted -= 1
+        self.router.unstarted[request.replica] -= 1
         self._never_sent += request.sent is None
         self._cohort_unstarted -= request.number < len(self._job.cohort)
 
@@ -145,4 +157,4 @@ class Ledger:
 
 
 def _context(request: Request, tokens: float) -> float:
-    return tokens * (request.prompt_tokens + (tokens + 1) / 2)
+    return tokens * (request.draw.prompt + (tokens + 1) / 2)

@@ -62,7 +62,8 @@ async def _work() -> None:
             if writer.is_closing():
                 break
             write_message(writer, driver.ledger.update(max(0.0, monotonic() - due)))
-            driver.pool.close_stale()
+            for pool in driver.pools:
+                pool.close_stale()
         for task in tasks:
             task.cancel()
     writer.close()

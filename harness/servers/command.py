@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from itertools import chain, pairwise
 from pathlib import Path
@@ -48,7 +48,13 @@ class LaunchSpec:
     arguments: tuple[str, ...] = ()
     vllm_bin: str | None = None
     gpus: str | None = None
+    # The first replica's; 0 is any free ones.
     port: int = 0
+    replicas: int = 1
+
+    @property
+    def gpus_each(self) -> int:
+        return math.prod(flag_value(self.arguments, *names) or 1 for names in _PARALLEL)
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,17 @@ def stated_by(arguments: Sequence[str]) -> dict[str, int]:
     return stated | ({"async_scheduling": False} if "--no-async-scheduling" in arguments else {})
 
 
-def build_command(spec: LaunchSpec) -> Command:
+def build_commands(spec: LaunchSpec) -> list[Command]:
+    """One for each replica, on GPUs of its own."""
+    if spec.replicas == 1 or spec.virtual_gpu:
+        return [_command(spec)] * spec.replicas
+    each = spec.gpus_each
+    uuids, _ = pin(spec.gpus, each * spec.replicas)
+    shares = (",".join(uuids[start : start + each]) for start in range(0, len(uuids), each))
+    return [_command(replace(spec, gpus=share)) for share in shares]
+
+
+def _command(spec: LaunchSpec) -> Command:
     for word in spec.arguments:
         flag = word.split("=")[0].replace("_", "-")
         for reserved, reason in _RESERVED.items():
@@ -85,9 +101,7 @@ def build_command(spec: LaunchSpec) -> Command:
         return _virtual(spec, spec.virtual_gpu.lower())
     if spec.speed != 1:
         raise InputError("--speed is for the virtual GPU. Leave it out, or add --virtual-gpu.")
-    uuids, pinning = pin(
-        spec.gpus, math.prod(flag_value(spec.arguments, *names) or 1 for names in _PARALLEL)
-    )
+    uuids, pinning = pin(spec.gpus, spec.gpus_each)
     cache = _cache_arguments(spec, spec.kv_tokens) if spec.kv_tokens else []
     inherited = {key: value for key, value in os.environ.items() if key != ENVIRONMENT_VARIABLE}
     program = _program(spec.vllm_bin)

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from analysis.run.schema import Capacity, Server, Settings
 from harness.load.encoder import STREAM_FIELDS
@@ -30,14 +31,52 @@ _SCHEDULER_FIELDS = {
 class _Card(msgspec.Struct):
     id: str
     max_model_len: int | None = None
+    # Where the server loaded it from.
+    root: str | None = None
 
 
 class _Cards(msgspec.Struct):
     data: list[_Card]
 
 
-async def discover(client: Client, model: str | None, stated: Mapping[str, int]) -> Server:
-    """`stated` holds fields of Capacity from flags. What the server says of itself comes first."""
+async def discover(
+    clients: Sequence[Client], model: str | None, stated: Mapping[str, int]
+) -> Server:
+    """`stated` holds fields of Capacity from flags. What a server says of itself comes first."""
+    first, *others = [await _discover(client, model, stated) for client in clients]
+
+    def facts(server: Server) -> dict[str, Any]:
+        named = {"model": server.model, "max_model_len": server.max_model_len}
+        return named | {"/metrics": server.has_metrics} | msgspec.structs.asdict(server.capacity)
+
+    for other in others:
+        for name, ours in facts(first).items():
+            theirs = facts(other)[name]
+            # Like cards can be left with slightly different room.
+            close = name == "kv_tokens" and ours and theirs and abs(theirs / ours - 1) < 0.01
+            if theirs != ours and not close:
+                raise InputError(
+                    f"Replicas must be alike, but {name} is {ours} at {first.url} and {theirs} at "
+                    f"{other.url}. Start them with the same flags, or measure each by itself."
+                )
+    capacity = replace(first.capacity, engines=first.capacity.engines * len(clients))
+    return replace(first, capacity=capacity, more_urls=tuple(other.url for other in others))
+
+
+async def model_source(client: Client) -> str:
+    """The hub name or folder that the server's model came from."""
+    card = await _model_card(client, None)
+    return card.root or card.id
+
+
+async def tokens_of(client: Client, server: Server, text: str) -> list[int]:
+    """Empty if the server has no /tokenize."""
+    body = {"model": server.model, "add_special_tokens": False, "prompt": text}
+    tokens = (await client.optional_object("/tokenize", body)).get("tokens")
+    return [t for t in tokens if isinstance(t, int)] if isinstance(tokens, list) else []
+
+
+async def _discover(client: Client, model: str | None, stated: Mapping[str, int]) -> Server:
     card = await _model_card(client, model)
     page, version, info = await asyncio.gather(
         client.metrics_page(),
@@ -98,26 +137,20 @@ async def _model_card(client: Client, model: str | None) -> _Card:
             f"{', '.join(card.id for card in cards[:20])}."
         )
     length_limit = matches[0].max_model_len or cards[0].max_model_len
-    return _Card(matches[0].id, length_limit)
+    return _Card(matches[0].id, length_limit, cards[0].root)
 
 
 async def make_target(client: Client, server: Server, settings: Settings) -> Target:
     """Find pieces of one token each to build prompts from, and what a chat template adds."""
-
-    async def tokens_of(**request: object) -> list[int]:
-        body = {"model": server.model, "add_special_tokens": False, **request}
-        tokens = (await client.optional_object("/tokenize", body)).get("tokens")
-        return [t for t in tokens if isinstance(t, int)] if isinstance(tokens, list) else []
-
-    ids = await tokens_of(prompt=" ".join(["the", *WORDS]))
+    ids = await tokens_of(client, server, " ".join(["the", *WORDS]))
     if settings.endpoint == "completions":
         pieces = set(ids) if len(set(ids)) >= 16 else _SAFE_TOKEN_IDS
         return Target(
-            client.url, server.model, settings, tuple(map(str, pieces)), 0, client.api_key
+            server.urls, server.model, settings, tuple(map(str, pieces)), 0, client.api_key
         )
     words = WORDS
     if len(ids) > len(WORDS) + 1:
-        pairs = await asyncio.gather(*(tokens_of(prompt=f"the {word}") for word in WORDS))
+        pairs = await asyncio.gather(*(tokens_of(client, server, f"the {w}") for w in WORDS))
         words = tuple(word for word, pair in zip(WORDS, pairs, strict=True) if len(pair) == 2)
     if len(words) < 16:
         raise InputError(
@@ -125,7 +158,7 @@ async def make_target(client: Client, server: Server, settings: Settings) -> Tar
             "Use --endpoint completions."
         )
     template = await _chat_prompt_tokens(client, server, "the") - 1
-    return Target(client.url, server.model, settings, words, max(template, 0), client.api_key)
+    return Target(server.urls, server.model, settings, words, max(template, 0), client.api_key)
 
 
 async def _chat_prompt_tokens(client: Client, server: Server, content: str) -> int:

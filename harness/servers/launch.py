@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
@@ -15,7 +15,7 @@ from time import monotonic
 import psutil
 
 from harness.servers.client import connect
-from harness.servers.command import HOST, LaunchSpec, build_command
+from harness.servers.command import HOST, LaunchSpec, build_commands
 from harness.servers.startup_log import explain
 from harness.servers.virtual.model import write_model
 from workloads.errors import InputError
@@ -32,6 +32,14 @@ class Launched:
     command: tuple[str, ...]
     gpu_uuids: list[str]
     process: subprocess.Popen[bytes]
+    log: Path
+
+    @property
+    def alive(self) -> bool:
+        return self.process.poll() is None
+
+    def last_words(self) -> str:
+        return f"{explain(self.log.read_text(errors='replace'))} Its log is {self.log}."
 
     def exposed_ports(self) -> list[int]:
         """Ports that vLLM opened beyond loopback for its own use; no flag of its prevents that."""
@@ -46,79 +54,93 @@ class Launched:
 
 
 @contextlib.asynccontextmanager
-async def launch(spec: LaunchSpec, log: Path) -> AsyncIterator[Launched]:
-    command = build_command(spec)
-    port = _free_port(spec.port)
+async def launch(spec: LaunchSpec, log: Path) -> AsyncIterator[list[Launched]]:
+    """Every replica, started together. Each after the first has its number in its log's name."""
+    commands = build_commands(spec)
     with contextlib.ExitStack() as stack:
-        model = spec.model
-        if model is None:
-            model = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvgauge-model-"))
-            write_model(Path(model))
-        process = subprocess.Popen(
-            [
-                command.program,
-                "serve",
-                model,
-                *command.arguments,
-                "--host",
-                HOST,
-                "--port",
-                str(port),
-            ],
-            env=command.environment,
-            stdin=subprocess.DEVNULL,
-            stdout=stack.enter_context(log.open("ab")),
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, str(process.pid)],
-            stdin=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        stack.enter_context(guard)
-        stack.callback(guard.kill)
-        stack.callback(_stop, process)
-        url = f"http://{HOST}:{port}"
-        await _wait_until_ready(url, process, log)
-        shown = ("vllm", "serve", spec.model or "VIRTUAL_MODEL", *command.arguments)
-        yield Launched(url, shown, command.gpu_uuids, process)
-
-
-def _free_port(wanted: int) -> int:
-    """vLLM shares a port that is in use without a word, so it must be checked here."""
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((HOST, wanted))
-        except OSError as error:
-            raise InputError(
-                f"Cannot listen on port {wanted}: {error.strerror}. Choose another --port."
-            ) from None
-        return int(probe.getsockname()[1])
-
-
-async def _wait_until_ready(url: str, process: subprocess.Popen[bytes], log: Path) -> None:
-    deadline = monotonic() + STARTUP_LIMIT_S
-    async with connect(url, "") as client:
-        while await client.optional("/health") is None:
-            if process.poll() is not None:
-                cause = explain(log.read_text(errors="replace"))
-                raise InputError(f"vLLM did not start. {cause} Its log is {log}.")
-            if monotonic() > deadline:
-                raise InputError(
-                    f"vLLM was not ready after {STARTUP_LIMIT_S // 60} minutes. If {log} shows a "
-                    "download, fetch the model first and run again."
+        model = stack.enter_context(model_of(spec))
+        guards = stack.enter_context(contextlib.ExitStack())
+        servers: list[Launched] = []
+        stack.callback(_stop, servers)
+        for index, (command, port) in enumerate(zip(commands, free_ports(spec), strict=True)):
+            own_log = log.with_stem(f"{log.stem}-{index}") if index else log
+            address = "--host", HOST, "--port", str(port)
+            with own_log.open("ab") as output:
+                process = subprocess.Popen(
+                    [command.program, "serve", model, *command.arguments, *address],
+                    env=command.environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,
                 )
-            await asyncio.sleep(0.25)
+            shown = ("vllm", "serve", spec.model or "VIRTUAL_MODEL", *command.arguments)
+            url = f"http://{HOST}:{port}"
+            servers.append(Launched(url, shown, command.gpu_uuids, process, own_log))
+            guard = subprocess.Popen(
+                ["/bin/sh", "-c", _GUARD, str(process.pid)],
+                stdin=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            guards.enter_context(guard)
+            guards.callback(guard.kill)
+        await _wait_until_ready(servers)
+        yield servers
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+@contextlib.contextmanager
+def model_of(spec: LaunchSpec) -> Iterator[str]:
+    """The hub name or folder to serve."""
+    if spec.model:
+        yield spec.model
+        return
+    with tempfile.TemporaryDirectory(prefix="kvgauge-model-") as folder:
+        write_model(Path(folder))
+        yield folder
+
+
+def free_ports(spec: LaunchSpec) -> list[int]:
+    """vLLM shares a port that is in use without a word, so it must be checked here."""
+    ports = []
+    with contextlib.ExitStack() as stack:
+        for index in range(spec.replicas):
+            probe, wanted = stack.enter_context(socket.socket()), spec.port and spec.port + index
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind((HOST, wanted))
+                probe.listen()
+            except (OSError, OverflowError) as error:
+                raise InputError(
+                    f"Cannot listen on port {wanted}: {error.args[-1]}. Choose another --port."
+                ) from None
+            ports.append(int(probe.getsockname()[1]))
+    return ports
+
+
+async def _wait_until_ready(servers: Sequence[Launched]) -> None:
+    deadline = monotonic() + STARTUP_LIMIT_S
+    for server in servers:
+        async with connect(server.url, "") as client:
+            while await client.optional("/health") is None:
+                if dead := next((each for each in servers if not each.alive), None):
+                    raise InputError(f"vLLM did not start. {dead.last_words()}")
+                if monotonic() > deadline:
+                    raise InputError(
+                        f"vLLM was not ready after {STARTUP_LIMIT_S // 60} minutes. If "
+                        f"{server.log} shows a download, fetch the model first and run again."
+                    )
+                await asyncio.sleep(0.25)
+
+
+def _stop(servers: Sequence[Launched]) -> None:
     """Not a coroutine, so that a second Ctrl-C cannot cut it short."""
-    process.terminate()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(_SHUTDOWN_LIMIT_S)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+    deadline = monotonic() + _SHUTDOWN_LIMIT_S
+    for server in servers:
+        server.process.terminate()
+    for process in (server.process for server in servers):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(max(deadline - monotonic(), 0))
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

@@ -21,6 +21,7 @@ _COLUMNS = {
     "prefix_cache_queries_total": "cache_queries",
     "gpu_prefix_cache_hits_total": "cache_hits",
     "prefix_cache_hits_total": "cache_hits",
+    "external_prefix_cache_hits_total": "external_hits",
     "prompt_tokens_total": "prompt_tokens",
     "generation_tokens_total": "output_tokens",
 }
@@ -59,6 +60,7 @@ def cache_facts(page: str, engines: int) -> dict[str, Any]:
         "block_size": block,
         "full_attention": not labels.keys() & {"sliding_window", "mamba_block_size"}
         and labels.get("is_attention_free") != "True",
+        "prefix_caching": labels.get("enable_prefix_caching") != "False",
     }
     # num_gpu_blocks is the sum over engines. Each keeps one null block that holds nothing.
     tokens = int(labels.get("num_gpu_blocks", 0)) // engines * block
