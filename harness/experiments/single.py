@@ -37,7 +37,10 @@ class SingleLoad:
 
     async def __call__(self, bench: Bench) -> None:
         (workload,), load = bench.run.workloads, self.load
-        if sending_s := self._sending_s(workload):
+        sending_s, trace = self._sending_s(workload), bench.traffic[0].rows
+        if load.replay_speed and trace and (times_s := trace[: load.requests].times_s) is not None:
+            sending_s = min((times_s[-1] - times_s[0]) / load.replay_speed, load.duration_s or 1e18)
+        if sending_s:
             say(f"This will send for about {duration(sending_s)}, then wait for the last answers.")
         else:
             say("This will take as long as its requests do; the time left follows.")
