@@ -16,3 +16,10 @@ def server():
 @pytest.fixture
 def kvgauge(tmp_path):
     return lambda line, **options: finish(start(line, tmp_path, **options))
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("KVGAUGE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -37,7 +37,7 @@ class FakeServer:
     def __init__(self, tls=None):
         self.model, self.max_model_len, self.key = "fake", 4096, None
         self.ttft_s, self.gap_s, self.idle_close_s = 0.01, 0.002, None
-        self.bodies, self.arrivals = [], []
+        self.bodies, self.arrivals, self.reply_elsewhere = [], [], 404
         self.open = self.peak_open = self.generated = self.others_running = 0
         self._loop = asyncio.new_event_loop()
         start = asyncio.start_server(self._serve, "127.0.0.1", 0, ssl=tls, backlog=4096)
@@ -112,4 +112,4 @@ class FakeServer:
             finally:
                 self.open -= 1
         else:
-            writer.write(reply(200 if path == "/health" else 404, b""))
+            writer.write(reply(200 if path == "/health" else self.reply_elsewhere, b""))

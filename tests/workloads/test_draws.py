@@ -52,3 +52,21 @@ def test_prompts_are_exact_and_never_begin_alike():
     assert [len(makers[0].make(n).split()) for n in (0, 1, 8, 9, 5000)] == [0, 1, 8, 9, 5000]
     heads = {tuple(maker.make(40).split()[:8]) for maker in makers for _ in range(5000)}
     assert len(heads) == 10_000
+
+
+def test_prompts_share_their_prefix_and_nothing_after_it():
+    (mix,) = load_workload("prefix=50,prefixes=3,prompt=20,output=1").phases
+    maker = Prompts([b" %d" % n for n in range(100)], 70, salt=1)
+    prompts = [maker.make(d.prompt, d.shared).split() for d in islice(draw(mix, [0]), 200)]
+    assert [len({tuple(each[:end]) for each in prompts}) for end in (9, 50, 59)] == [3, 3, 200]
+
+
+def test_each_turn_begins_with_the_one_before():
+    (mix,) = load_workload("turns=3,prompt=10,output=5").phases
+    maker = Prompts([b" %d" % n for n in range(100)], 40, salt=1)
+    first = next(draw(mix, [0]))
+    turns = first, first.then, first.then.then
+    one, two, three = (maker.make(turn.prompt, turn.shared).split() for turn in turns)
+    assert (len(one), len(two), len(three), turns[2].then) == (10, 25, 40, None)
+    assert (two[:10], three[:25]) == (one, two)
+    assert mix.moment(prompt=1) == pytest.approx(25)

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from workloads.errors import InputError
 from workloads.lengths import MAX_TOKENS, Floats
+from workloads.traces.columns import Layout
 
 _MISSING = r"(?i)^(|-|n/?a|#n/a|nan|nat|null|none|\\n)$"
 _GROUPING = "[,.' \u00a0\u202f’]"
 _GROUPED = rf"^[1-9]\d{{0,2}}({_GROUPING}\d{{3}})+$"
-_NUMBER = r"^[+-]?[\d,.' \x{00a0}\x{202f}’]+([eE][+-]?\d+)?$"
+_NUMBER = rf"^[+-]?(\d|{_GROUPING})+([eE][+-]?\d+)?$"
 _FAILED = r"(?i)^([45]\d\d|fail.*|error|timeout|timed.out|cancel.*|abort.*|rejected)$"
 
 
@@ -81,11 +82,12 @@ def failures(status: Any, error: Any) -> NDArray[np.bool_] | bool:
 class Clock:
     """Reads a time column batch by batch, in every way that fits, until the file decides."""
 
-    def __init__(self, column: str, date_order: str) -> None:
-        self._column, self._date_order = column, date_order
+    def __init__(self, layout: Layout, date_order: str, decimal: str) -> None:
+        self._column, self._points_may_group = layout.columns.get("time"), layout.points_may_group
+        self._date_order, self._decimal = date_order, decimal
         self._readings: dict[str, list[Floats]] | None = None
         self._blank_before = 0
-        self._example = ""
+        self._example, self._problem = "", "it is empty"
         self.numeric = True
 
     def add(self, cells: Any) -> None:
@@ -103,14 +105,14 @@ class Clock:
                 self._readings[way].append(_read(cells, way))
             except (ValueError, pa.ArrowNotImplementedError) as error:
                 del self._readings[way]
-                self._example = str(error).splitlines()[0].split(". You might")[0][:200]
+                self._problem = str(error).splitlines()[0].split(". You might")[0][:200]
 
     def times(self) -> Floats:
         """In seconds, unless `numeric`. NaN where there is none."""
         readings = [np.concatenate(parts) for parts in (self._readings or {}).values()]
         if not readings:
             raise InputError(
-                f"the column {self._column!r} is not all times ({self._example or 'empty'}). "
+                f"the column {self._column!r} is not all times ({self._problem}). "
                 "Write numbers or dates like 2024-05-10 13:00:00, or add ,time_column=none to the "
                 "file's name to use only the lengths."
             )
@@ -119,7 +121,8 @@ class Clock:
             if self.numeric:
                 raise InputError(
                     f"{self._example!r} in the column {self._column!r} and its like could be "
-                    "decimals or thousands. Save the times with a decimal point and no grouping."
+                    "decimals or thousands. Name the decimal mark by adding ,decimal=point or "
+                    ",decimal=comma to the file's name."
                 )
             raise InputError(
                 f"in the column {self._column!r}, does the day or the month come first in "
@@ -130,13 +133,8 @@ class Clock:
     def _ways(self, cells: Any) -> list[str]:
         if not pa.types.is_string(cells.type):
             return ["number"]
-        with contextlib.suppress(pa.ArrowInvalid):
-            _floats(cells)
-            return ["number"]
-        if pc.all(_matches(cells, _NUMBER)).as_py() and not re.match(
-            r"\d+\.\d+\.\d{4}", self._example
-        ):
-            return ["point", "comma"]
+        if re.match(_NUMBER, self._example) and not re.match(r"\d+\.\d+\.\d{4}", self._example):
+            return [self._decimal] if self._decimal else self._decimal_marks(cells)
         self.numeric = False
         if re.match(r"\d{4}-\d\d-\d\d", self._example):
             return ["iso"]
@@ -144,6 +142,16 @@ class Clock:
             return ["clock"]
         ambiguous = re.match(r"\d\d?\D\d\d?\D", self._example)
         return [self._date_order] if self._date_order else ["mdy", "dmy"] if ambiguous else ["mdy"]
+
+    def _decimal_marks(self, cells: Any) -> list[str]:
+        if len(marked := cells.filter(_matches(cells, "[.,]"))):
+            self._example = str(marked[0])[:40]
+        grouped = self._points_may_group and pc.all(_matches(marked, _GROUPED)).as_py()
+        with contextlib.suppress(pa.ArrowInvalid):
+            if not grouped:
+                _floats(cells)
+                return ["number"]
+        return ["point", "comma"]
 
 
 def _read(cells: Any, way: str) -> Floats:
@@ -154,8 +162,9 @@ def _read(cells: Any, way: str) -> Floats:
         mark = "." if way == "point" else ","
         grouping = _GROUPING.replace(mark, "")
         shape = rf"^(\d+|[1-9]\d{{0,2}}({grouping}\d{{3}})+)([{mark}]\d+)?$"
-        if len(odd := cells.filter(pc.invert(_matches(cells, shape)))):
-            raise ValueError(f"{odd[0]} is not a number")
+        for pattern in (_NUMBER, shape):
+            if len(odd := cells.filter(pc.invert(_matches(cells, pattern)))):
+                raise ValueError(f"{str(odd[0])[:40]!r} is not a number like the others")
         bare = pc.replace_substring_regex(cells, grouping, "")
         return _floats(pc.replace_substring(bare, ",", "."))
     if way == "iso":

@@ -39,6 +39,8 @@ class Layout:
     hash_tokens: int | None
     # Several columns that could each be the time.
     rival_times: Sequence[str] = ()
+    # Where commas do not separate cells they may be the decimal mark, and points group thousands.
+    points_may_group: bool = False
 
 
 def plain(name: str) -> str:

@@ -3,7 +3,10 @@
 import contextlib
 import csv
 import io
+import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -26,6 +29,13 @@ _BLOCK_BYTES = 8 << 20
 _HEAD_BYTES = 1 << 20
 _TITLE_LINES = 50
 _DEPTH = 4
+# A row that begins with one of these is a spreadsheet's footer.
+_SUMMARIES = [
+    spelt + ending
+    for word in ("total", "totals", "grand total", "sum", "average", "mean")
+    for spelt in (word, word.upper(), word.title())
+    for ending in ("", ":")
+]
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -46,10 +56,10 @@ def read_batches(path: Path, settings: Table) -> tuple[Layout, Iterator[Batch]]:
         raise InputError("it is not UTF-8 text. Save it as CSV or JSON Lines, in UTF-8.")
     if not head.strip():
         raise InputError("it is empty.")
-    if head.lstrip().startswith(b"{"):
-        return _json_lines(path, head, settings)
     if head.lstrip().startswith(b"["):
         return _json_array(path, settings)
+    if any(line.lstrip().startswith(b"{") for line in head.splitlines()[:3]):
+        return _json_lines(path, head, settings)
     return _delimited(path, head, settings)
 
 
@@ -62,8 +72,10 @@ def _delimited(path: Path, head: bytes, settings: Table) -> tuple[Layout, Iterat
     ]
     widest = max(splits, key=lambda split: len(split[2]))
     number, separator, names = next((s for s in splits if is_header(s[2], settings)), widest)
-    layout = find_layout(names, settings)
+    layout = replace(find_layout(names, settings), points_may_group=separator != ",")
     wanted = {role: str(names.index(name)) for role, name in layout.columns.items()}
+    read = list(dict.fromkeys(["0", *wanted.values()]))
+    has_units = bool(re.fullmatch(r"\D*(tokens|\(|\[)\D*", "".join(lines[number + 1 :][:1]), re.I))
 
     def ragged(row: Any) -> str:
         return "error" if row.text.strip(f" {separator}") and row.text[0] != "#" else "skip"
@@ -72,7 +84,7 @@ def _delimited(path: Path, head: bytes, settings: Table) -> tuple[Layout, Iterat
         reader = pyarrow.csv.open_csv(
             path,
             pyarrow.csv.ReadOptions(
-                skip_rows=number + 1,
+                skip_rows=number + 1 + has_units,
                 column_names=[str(place) for place in range(len(names))],
                 block_size=_BLOCK_BYTES,
             ),
@@ -80,8 +92,8 @@ def _delimited(path: Path, head: bytes, settings: Table) -> tuple[Layout, Iterat
                 delimiter=separator, newlines_in_values=True, invalid_row_handler=ragged
             ),
             pyarrow.csv.ConvertOptions(
-                include_columns=list(dict.fromkeys(wanted.values())),
-                column_types=dict.fromkeys(wanted.values(), pa.string()),
+                include_columns=read,
+                column_types={"0": pa.binary()} | dict.fromkeys(wanted.values(), pa.string()),
             ),
         )
         for batch in reader:
@@ -89,7 +101,8 @@ def _delimited(path: Path, head: bytes, settings: Table) -> tuple[Layout, Iterat
             blank = pc.equal(pc.binary_join_element_wise(*cells.values(), ""), "")
             # Files that were joined end to end repeat their header.
             header = pc.equal(cells["prompt"], layout.columns["prompt"].strip())
-            keep = pc.invert(pc.or_(blank, header))
+            footer = pc.is_in(batch["0"], pa.array(_SUMMARIES, batch["0"].type))
+            keep = pc.invert(pc.or_(pc.or_(blank, header), footer))
             yield {role: column.filter(keep) for role, column in cells.items()}
 
     return layout, batches()
@@ -106,17 +119,37 @@ def _json_lines(path: Path, head: bytes, settings: Table) -> tuple[Layout, Itera
 
     def batches() -> Iterator[Batch]:
         with io.BufferedReader(pa.input_stream(path)) as file:
+            line = 1
             while block := file.read(_BLOCK_BYTES) + file.readline():
-                table = pyarrow.json.read_json(
-                    io.BytesIO(block.removeprefix(_BOM)),
-                    pyarrow.json.ReadOptions(block_size=len(block) + 1),
-                    pyarrow.json.ParseOptions(
-                        explicit_schema=schema, unexpected_field_behavior="ignore"
-                    ),
-                )
-                yield _picked(table, layout)
+                yield _picked(_json_block(block.removeprefix(_BOM), schema, line), layout)
+                line += block.count(b"\n")
 
     return layout, batches()
+
+
+def _json_block(block: bytes, schema: Any, first_line: int) -> Any:
+    def parse(text: bytes) -> Any:
+        return pyarrow.json.read_json(
+            io.BytesIO(text),
+            pyarrow.json.ReadOptions(block_size=len(text) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+        )
+
+    def fails_by(index: int) -> bool:
+        with contextlib.suppress(pa.ArrowInvalid):
+            parse(b"{}\n" + b"".join(lines[: index + 1]))
+            return False
+        return True
+
+    try:
+        return parse(block)
+    except pa.ArrowInvalid:
+        lines = block.splitlines(keepends=True)
+        index = bisect_left(range(len(lines) - 1), True, key=fails_by)
+        raise InputError(
+            f"line {first_line + index:,} is not a whole JSON object with fields like the others': "
+            f"{lines[index].decode(errors='replace').strip()[:80]!r}. Mend or remove it."
+        ) from None
 
 
 def _json_array(path: Path, settings: Table) -> tuple[Layout, Iterator[Batch]]:
@@ -153,7 +186,9 @@ def _fields(records: Iterable[dict[str, Any]], settings: Table) -> tuple[Layout,
         branch = tree
         for parent in parents:
             branch = branch.setdefault(parent, {})
-        kinds = {str: pa.string(), bool: pa.bool_(), list: pa.list_(pa.int64()), dict: {}}
+        first = value[0] if isinstance(value, list) and value else 0
+        item = {str: pa.string(), float: pa.float64()}.get(type(first), pa.int64())
+        kinds = {str: pa.string(), bool: pa.bool_(), list: pa.list_(item), dict: {}}
         branch[key] = kinds.get(type(value), pa.float64())
 
     def struct(branch: dict[str, Any]) -> Any:

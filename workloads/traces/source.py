@@ -26,7 +26,7 @@ MAX_ROWS = 100_000_000
 _SAMPLE = 16_384
 _SETTINGS = (
     *("prompt_column", "output_column", "time_column"),
-    *("time_unit", "date_order", "window", "hash_tokens"),
+    *("time_unit", "date_order", "decimal", "window", "hash_tokens"),
 )
 
 
@@ -113,8 +113,9 @@ def _window(text: str) -> tuple[float, float]:
 def _read(path: Path, settings: tables.Table) -> Trace:
     unit = tables.choice(settings, "time_unit", "", *SECONDS_IN)
     date_order = tables.choice(settings, "date_order", "", "dmy", "mdy")
+    decimal = tables.choice(settings, "decimal", "", "point", "comma")
     layout, batches = read_batches(path, settings)
-    clock = Clock(layout.columns.get("time", ""), date_order)
+    clock = Clock(layout, date_order, decimal)
     prompts, outputs, hashes = [], [], []
     for batch in batches:
         prompts.append(token_counts(batch["prompt"], layout.columns["prompt"]))
@@ -171,7 +172,7 @@ def _hashes(lists: Any, rows: Rows, size: int) -> Hashes:
     if pa.types.is_string(lists.type):  # As a CSV holds them: "[0, 1, 2]".
         bare = pc.utf8_trim(lists, "[] ")
         bare = pc.if_else(pc.equal(bare, ""), None, bare)
-        lists = pc.split_pattern_regex(bare, r"[,;\s]+").cast(pa.list_(pa.int64()))
+        lists = pc.split_pattern_regex(bare, r"[,;\s]+")
     counts = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
     hashed = (counts > 0) & (rows.prompts > 0)
     if not size or np.mean(np.abs(rows.prompts / size - counts)[hashed] > 1.5) > 0.5:
@@ -180,5 +181,7 @@ def _hashes(lists: Any, rows: Rows, size: int) -> Hashes:
             f"{rows.prompts[hashed].sum() / max(counts.sum(), 1):,.0f} tokens. Add "
             ",hash_tokens=N to the file's name (Mooncake has 512, and Bailian 16)."
         )
-    names = pc.list_flatten(lists).fill_null(-1).to_numpy()
-    return Hashes(size, names, np.cumsum(counts) - counts, counts)
+    names = pc.list_flatten(lists)
+    if not pa.types.is_integer(names.type):
+        names = names.combine_chunks().dictionary_encode().indices.cast(pa.int64())
+    return Hashes(size, names.fill_null(-1).to_numpy(), np.cumsum(counts) - counts, counts)
