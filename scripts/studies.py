@@ -19,7 +19,7 @@ Results = Iterator[tuple[str, bool]]
 
 def kvgauge(*arguments: str) -> dict[str, Any]:
     output = subprocess.run([KVGAUGE, *arguments, "--json"], stdout=subprocess.PIPE).stdout
-    return dict(json.loads(output))
+    return dict(json.loads(output)) if output else sys.exit(2)
 
 
 def recorded(name: str, command: str) -> dict[str, Any]:

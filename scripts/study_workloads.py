@@ -18,7 +18,6 @@ from generate_documents import write_documents
 from studies import KVGAUGE, RUNS, Results, against, agrees, conclude, published, recorded
 
 A100 = "--virtual-gpu a100-40gb --max-num-batched-tokens 512"
-LONG = "--max-model-len 131072"
 # Name: flags, and the limit that should bind.
 DOCUMENTS = {
     "documents-131k": ("--virtual-gpu a100-40gb --speed 8", "kv_cache"),
@@ -88,8 +87,9 @@ def _killed(command: str, folder: Path) -> dict[str, object]:
 
 def documents(files: argparse.Namespace) -> Results:
     write_documents(path := RUNS / "generated-documents.json", (8_000, 120_000))
+    options = f"--max-model-len 131000 -w {path} --sweep none"
     for name, (flags, limit) in DOCUMENTS.items():
-        (row,) = recorded(name, f"validate {flags} {LONG} -w {path} --sweep none")["rows"]
+        (row,) = recorded(name, f"validate {flags} {options}")["rows"]
         yield _row(name, row), agrees(row, limit, 0.10)
         yield _lengths(name, RUNS / name)
 
@@ -109,7 +109,7 @@ def replay(files: argparse.Namespace) -> Results:
     mooncake["timestamp"] /= 1000
     for name, trace in {"azure": azure, "mooncake": mooncake}.items():
         run = against(
-            f"--virtual-gpu h100-80gb {LONG} --kv-tokens 5000000 --speed 2",
+            "--virtual-gpu h100-80gb --max-model-len 131072 --kv-tokens 5000000 --speed 2",
             f"replay-{name}",
             f"run -w {shlex.quote(str(vars(files)[name]))} --replay --speed {SPEED} "
             f"--requests {REPLAYED}",

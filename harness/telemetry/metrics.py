@@ -64,6 +64,8 @@ def cache_facts(page: str, engines: int) -> dict[str, Any]:
     }
     # num_gpu_blocks is the sum over engines. Each keeps one null block that holds nothing.
     tokens = int(labels.get("num_gpu_blocks", 0)) // engines * block
-    if tokens := int(labels.get("kv_cache_size_tokens", tokens)):
+    # The stated size is in requests of the longest length, and loses the rest of their last blocks.
+    stated = int(labels.get("kv_cache_size_tokens", tokens))
+    if tokens := tokens if stated <= tokens < 1.05 * stated else stated:
         facts["kv_tokens"] = tokens - block
     return facts

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from harness.servers import preflight
 from harness.servers.command import LaunchSpec, build_commands
 from harness.telemetry import cuda_order, gpus, nvml
 from workloads.errors import InputError
@@ -80,6 +81,36 @@ def test_a_launch_honours_an_inherited_mask(users, monkeypatch):
 def test_named_gpus_are_the_ones_that_cuda_then_sees(users, name):
     launched = command(gpus=name)
     assert cuda_order.visible_uuids(launched.environment) == launched.gpu_uuids == ["GPU-bbbb"]
+
+
+def test_each_replica_is_pinned_to_a_gpu_of_its_own(users):
+    spec = LaunchSpec(model="m", vllm_bin="/bin/sh", replicas=3)
+    seen = [cuda_order.visible_uuids(each.environment) for each in build_commands(spec)]
+    assert seen == [each.gpu_uuids for each in build_commands(spec)]
+    assert seen == [[uuid] for uuid in FASTEST_FIRST]
+    with pytest.raises(InputError, match="needs 4 GPUs"):
+        command(replicas=2, arguments=("--tensor-parallel-size", "2"))
+
+
+@pytest.mark.parametrize(
+    ("torch_says", "utilization", "named"),
+    [
+        ("12.8 True", 0.2, None),
+        ("12.8 True", 0.9, "GPU-cccc already has"),
+        ("13.0 False", 0.2, "CUDA 13.0, which the driver 580 cannot run"),
+        ("None False", 0.2, "a CPU build"),
+    ],
+)
+def test_the_driver_and_free_memory_are_checked_first(
+    users, monkeypatch, tmp_path, torch_says, utilization, named
+):
+    monkeypatch.setattr(preflight, "_RELEASE_WAIT_S", 0)
+    for name in ("vllm", "python"):
+        (tmp_path / name).write_text(f"#!/bin/sh\necho {torch_says}\n")
+        (tmp_path / name).chmod(0o755)
+    flags = "--gpu-memory-utilization", str(utilization)
+    spec = LaunchSpec(model=str(tmp_path), vllm_bin=str(tmp_path / "vllm"), arguments=flags)
+    assert [named in each for each in preflight.problems(spec)] == [True] * bool(named)
 
 
 def test_no_visible_gpu_never_falls_back_to_the_virtual_one(users, monkeypatch):

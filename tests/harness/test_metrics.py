@@ -41,6 +41,11 @@ def test_without_a_size_label_the_blocks_are_shared_among_engines():
     assert cache_facts(page, 2)["kv_tokens"] == 8192
 
 
+def test_a_length_limit_that_is_not_whole_blocks_does_not_shrink_m():
+    labels = 'block_size="16",num_gpu_blocks="3288",kv_cache_size_tokens="6565"'
+    assert cache_facts(f"vllm:cache_config_info{{{labels}}} 1\n", 8)["kv_tokens"] == 6560
+
+
 @pytest.mark.parametrize("label", ['sliding_window="4096"', 'mamba_block_size="256"'])
 def test_a_model_that_the_theory_does_not_cover_is_marked(label):
     page = f'vllm:cache_config_info{{block_size="16",{label}}} 1\n'

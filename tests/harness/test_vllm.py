@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.command_line import alive, finish, has_rows, start, wait_until
+from tests.fitting import write_longbench
 
 pytestmark = pytest.mark.vllm
 
@@ -89,6 +90,57 @@ def test_a_rerun_has_exact_lengths_and_no_cache_hits(kvgauge, url, tmp_path, end
     assert scrapes.cache_queries.nunique() > scrapes.cache_hits.nunique() == 1
 
 
+@pytest.mark.parametrize("endpoint", ["completions", "chat"])
+def test_real_prompts_have_planned_lengths_and_miss_the_cache(kvgauge, url, tmp_path, endpoint):
+    write_longbench(tmp_path / "rows.json", [30, 100, 3000])
+    load = f"-w rows.json,split=false,max_prompt=900,max_output=3 --endpoint {endpoint}"
+    record = kvgauge(
+        f"run --url {url} {load} --concurrency 2 --requests 12 --out run --json", env=KEY
+    ).json
+    assert (record["valid"], record["source"]["cut"], record["requests_ok"]) == (True, 1, 12)
+    assert record["prefix_cache"]["hits"] == 0
+    requests = pd.read_csv(tmp_path / "run/requests.csv")
+    assert (requests.prompt_tokens == requests.planned_prompt_tokens).all()
+    assert requests.prompt_tokens.max() == pytest.approx(900, abs=3)
+
+
+def test_a_replays_hashes_become_cache_hits(kvgauge, url, tmp_path):
+    trace = [
+        (0, 1100, [1, 2, 3]),
+        (2000, 1200, [1, 2, 4]),
+        (2500, 700, [1, 5]),
+        (3000, 600, [6, 5]),
+    ]
+    (tmp_path / "t.jsonl").write_text(
+        "\n".join(
+            json.dumps({"timestamp": t, "input_length": n, "output_length": 2, "hash_ids": ids})
+            for t, n, ids in trace
+        )
+    )
+    line = f"run --url {url} -w t.jsonl --replay --speed 2 --out run --json"
+    cache = kvgauge(line, env=KEY).json["prefix_cache"]
+    assert cache["hits"] == cache["possible"] == (1024 + 512) / 3600
+    requests = pd.read_csv(tmp_path / "run/requests.csv").sort_values("request")
+    assert requests.prompt_tokens.tolist() == [1100, 1200, 700, 600]
+    due_s = requests.scheduled_s - requests.scheduled_s.min()
+    assert due_s.tolist() == pytest.approx([0, 1, 1.25, 1.5], abs=1e-4)
+
+
+def test_a_restore_finds_its_prefixes_cached_and_then_gone(kvgauge, url):
+    record = kvgauge(f"run --url {url} -w restore,prefix=992,prefixes=2 --json", env=KEY).json
+    hits = {name: visit["cache_hits"] for name, visit in record["restore"].items()}
+    assert (record["valid"], hits) == (True, {"first": 0, "resident": 992 / 1024, "return": 0})
+
+
+def test_a_shared_prefix_is_counted_once(kvgauge, url):
+    workload = "prefix=800,prefixes=2,prompt=100..200,output=20..100"
+    (row,) = kvgauge(f"validate --url {url} -w {workload} --sweep none {QUICK}", env=KEY).json[
+        "rows"
+    ]
+    assert (row["verdict"], row["limit"]) == ("pass", "kv_cache")
+    assert row["mu_paper"] < row["mu_measured"] / 3
+
+
 def test_a_wrong_key_model_or_length_is_refused(kvgauge, url):
     results = {
         "refused the API key": kvgauge(f"validate --url {url}", env={"VLLM_API_KEY": "wrong"}),
@@ -113,11 +165,40 @@ def test_phases_on_the_rust_front_end(kvgauge, tmp_path):
 
 
 def test_two_engines_behind_two_api_servers_fool_neither_m_nor_b(kvgauge, tmp_path):
-    with serving(tmp_path, "--speed 0.5 --vllm-args '--data-parallel-size 2'") as address:
+    with serving(tmp_path, "--speed 0.5 --data-parallel-size 2 --api-server-count 2") as address:
         result = kvgauge(f"validate --url {address} -w {KV_BOUND} --sweep none --out run {QUICK}")
     assert result.json["verdict"] == "pass", result.err
     capacity = json.loads((tmp_path / "run/run.json").read_text())["server"]["capacity"]
     assert (capacity["engines"], capacity["kv_tokens"], capacity["token_budget"]) == (2, 6400, 256)
+    (row,) = result.json["rows"]
+    assert [engine["slow"] for engine in row["engines"]] == [False, False]
+    assert row["scaling"] == pytest.approx(2, rel=0.1)
+
+
+def test_a_killed_suite_leaves_no_replica_and_resumes_where_it_was(kvgauge, tmp_path):
+    (tmp_path / "s.toml").write_text(
+        f"""virtual_gpu = "a100-40gb"
+        server = [{{name = "two", replicas = 2, kv_tokens = 6400, speed = 0.5}}]
+        [[experiment]]
+        name = "mu"
+        workloads = ["{KV_BOUND}"]
+        sweep = "none"
+        scaling = false"""
+    )
+    manifest = tmp_path / "run/mu-two/run.json"
+    process = start("validate s.toml --precision 0.05 --out run", tmp_path)
+    wait_until(lambda: manifest.exists() and '"purpose": "saturate"' in manifest.read_text())
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    finish(process)
+    wait_until(lambda: not any(map(alive, family)), 20)
+    result = kvgauge("validate --resume run --json")
+    assert result.json["verdict"] == "pass", result.err
+    assert len(result.json["rows"][0]["engines"]) == 2
+    assert [(s["purpose"], s["ending"]) for s in json.loads(manifest.read_text())["stages"]] == [
+        *[("warmup", "done"), ("pilot", "done"), ("saturate", None)],
+        *[("warmup", "done"), ("saturate", "done")],
+    ]
 
 
 def launched_and_loaded(tmp_path):
