@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -63,7 +64,7 @@ def twin(files: argparse.Namespace) -> Results:
     yield _lengths("LongBench rows", folder / "longbench-long-context")
 
 
-def _stages(run: Path) -> list[dict[str, object]]:
+def _stages(run: Path) -> list[dict[str, Any]]:
     return list(json.loads((run / "run.json").read_text())["stages"])
 
 

@@ -17,6 +17,8 @@ from harness.experiments.saturate import PILOT, StopRule, measurement, rough_pac
 from harness.experiments.sweep import sweep, timing
 from workloads.model import Workload
 
+_MISJUDGED = 2
+
 
 @dataclass(frozen=True)
 class Validation:
@@ -52,6 +54,10 @@ class Validation:
                 if bench.first_engine is not None and not _step_time_s(pilot):
                     # Steps that hold only prefill can be counted on one engine alone.
                     pilot = await saturate(bench, "pilot", index, phase, PILOT, engine=0)
+                if (step_s := _step_time_s(pilot) or 0) > _MISJUDGED * bench.rough_step_s:
+                    bench.rough_step_s = step_s
+                    total_s = self.expected_s(run.workloads, run.server.capacity, step_s)
+                    say(f"Steps are slower under this load, so allow {duration(total_s)} in all.")
                 prediction = _predict(bench, pilot)
                 measured = await saturate(bench, "saturate", index, phase, self._rule, prediction)
                 if self.scaling and index == 0 and bench.first_engine is not None:
