@@ -11,7 +11,7 @@ from analysis.measure.limit import Bottleneck, bottleneck
 from analysis.measure.rate import MIN_LIFETIMES, MIN_REQUESTS, ServiceRate, service_rate
 from analysis.measure.restore import visits
 from analysis.measure.sampling import row_error
-from analysis.measure.stability import Stability, stability
+from analysis.measure.stability import NEGLIGIBLE_GROWTH, Stability, stability
 from analysis.measure.validity import Doubt, stage_doubts
 from analysis.run.reader import Recording, StageData
 from analysis.run.schema import Limit, Prediction, Run
@@ -262,7 +262,12 @@ def _point(row: Row, found: StageFindings) -> SweepPoint:
             point = replace(point, expected="growing")
         elif result.arrival_rate < (mu - error) * (1 - delta):
             point = replace(point, expected="bounded")
-        if result.trend != "unclear" or point.expected is None:
+        # This near to μ a queue wanders by more than it drifts, so only its growth can be judged.
+        critical = abs(result.arrival_rate - mu) < NEGLIGIBLE_GROWTH * result.arrival_rate
+        if result.trend == "unclear" and critical:
+            message = "This rate is too near μ to show a trend, so only its growth is judged."
+            point = replace(point, doubts=[*point.doubts, Doubt("unclear_trend", message, False)])
+        if result.trend != "unclear" or critical or point.expected is None:
             near = abs(result.growth - growth) <= result.half_width + run.settings.tolerance * mu
             wrong_way = {point.expected, result.trend} == {"bounded", "growing"}
             # Growth too slow for the test to tell from none is no contradiction.

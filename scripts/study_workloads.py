@@ -5,9 +5,11 @@ Run nothing else meanwhile. Exits 1 if a target is missed.
 
 import argparse
 import json
+import os
 import shlex
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -16,19 +18,23 @@ import numpy as np
 import pandas as pd
 import psutil
 from generate_documents import write_documents
+from generate_traces import write_traces
 from studies import KVGAUGE, RUNS, Results, against, agrees, conclude, published, recorded
 
 A100 = "--virtual-gpu a100-40gb --max-num-batched-tokens 512"
-# Name: flags, and the limit that should bind.
-DOCUMENTS = {
-    "documents-131k": ("--virtual-gpu a100-40gb --speed 8", "kv_cache"),
-    "documents-470k": ("--virtual-gpu a100-80gb --speed 8", "token_budget"),
-}
+# Output tokens, and the limit that should then bind.
+DOCUMENTS = {128: "kv_cache", 8: "token_budget"}
 SHARING = (
     "prefix=400,prefixes=4,prompt=1..100,output=1..100",
     "turns=4,prompt=10..60,output=20..100",
 )
 REPLAYED, SPEED = 300, 2
+TRACE_ROWS = 10_000_000
+# A child's peak memory counts its parent's at the fork, so a small process starts it.
+_PEAK = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
 
 
 def twin(files: argparse.Namespace) -> Results:
@@ -88,10 +94,13 @@ def _killed(command: str, folder: Path) -> dict[str, object]:
 
 def documents(files: argparse.Namespace) -> Results:
     write_documents(path := RUNS / "generated-documents.json", (8_000, 120_000))
-    options = f"--max-model-len 131000 -w {path} --sweep none"
-    for name, (flags, limit) in DOCUMENTS.items():
-        (row,) = recorded(name, f"validate {flags} {options}")["rows"]
-        yield _row(name, row), agrees(row, limit, 0.10)
+    command = f"validate {A100} --speed 12 --max-model-len 131000 --sweep none --precision 0.05"
+    for output, limit in DOCUMENTS.items():
+        name = f"documents-{output}"
+        (row,) = recorded(name, f"{command} -w {path},max_output={output}")["rows"]
+        scrapes = pd.read_csv(RUNS / name / "server.csv").query("stage == stage.max()")
+        missed = 1 - np.ptp(scrapes.steps) / np.ptp(scrapes.time_s) * row["step_time_s"]
+        yield f"{_row(name, row)}; {missed:.0%} of steps uncounted", agrees(row, limit, 0.10)
         yield _lengths(name, RUNS / name)
 
 
@@ -142,6 +151,35 @@ def _implied_hits(trace: pd.DataFrame) -> float:
     return float(hits / trace.input_length.sum())
 
 
+def loading(files: argparse.Namespace) -> Results:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_documents(folder / "documents.json")
+        write_traces(folder, TRACE_ROWS)
+        prepare = "documents.json", "--model", files.tokenizer
+        # The arguments, and the seconds and GiB allowed.
+        cases = {
+            "503 documents": (prepare, 120, 2),
+            "the same from the cache": (prepare, 2, 2),
+            **{path.name: ((path.name,), 20, 1) for path in sorted(folder.glob("trace-*"))},
+        }
+        for name, (arguments, most_s, most_gib) in cases.items():
+            began = time.monotonic()
+            output = subprocess.run(
+                [sys.executable, "-c", _PEAK, KVGAUGE, "workload", *arguments, "--json"],
+                cwd=folder,
+                env=os.environ | {"KVGAUGE_CACHE": str(folder / "cache")},
+                stdout=subprocess.PIPE,
+                check=True,
+            ).stdout
+            taken_s, (record, peak_kib) = time.monotonic() - began, output.rsplit(None, 1)
+            count, gib = json.loads(record)["count"], int(peak_kib) / 2**20
+            yield (
+                f"{name}: {count:,} rows in {taken_s:.1f} s and {gib:.2f} GiB",
+                count in (503, TRACE_ROWS) and taken_s < most_s and gib < most_gib,
+            )
+
+
 def _row(name: str, row: dict[str, float]) -> str:
     return (
         f"{name}: μ {row['mu_measured']:.4g}; prediction {row['gap']:+.2%}, the paper's "
@@ -157,12 +195,13 @@ def _lengths(name: str, run: Path) -> tuple[str, bool]:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (twin, documents, sharing, replay)}
+    parts = {part.__name__: part for part in (twin, documents, sharing, replay, loading)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     parser.add_argument("--longbench", type=Path, help="Rows of LongBench v2, for the twin.")
     parser.add_argument("--azure", type=Path, help="AzureLLMInferenceTrace_code.csv, to replay.")
     parser.add_argument("--mooncake", type=Path, help="Mooncake's conversation trace, to replay.")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     files = parser.parse_args()
     for name, part in {"longbench": "twin", "azure": "replay", "mooncake": "replay"}.items():
         if part in files.only and not vars(files)[name]:

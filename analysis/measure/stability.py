@@ -18,7 +18,7 @@ _CONFIDENCE = 0.99
 # Neighbouring changes in a random walk's block means have a correlation of 1/4.
 _VARIANCE_INFLATION = 1.5
 # A queue is bounded if its growth is shown to be below this share of the arrival rate.
-_NEGLIGIBLE_GROWTH = 0.1
+NEGLIGIBLE_GROWTH = 0.1
 
 Trend = Literal["bounded", "growing", "unclear"]
 
@@ -56,7 +56,7 @@ def stability(client: pd.DataFrame, stage: Stage) -> Stability | None:
     trend: Trend = "unclear"
     if growth - half_width > 0:
         trend = "growing"
-    elif growth + half_width < _NEGLIGIBLE_GROWTH * arrival_rate:
+    elif growth + half_width < NEGLIGIBLE_GROWTH * arrival_rate:
         trend = "bounded"
     span = float(window.time_s.iloc[0]), float(window.time_s.iloc[-1])
     return Stability(trend, growth, half_width, arrival_rate, *span)

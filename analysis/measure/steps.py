@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise
+from statistics import median_high
 
 import numpy as np
 
@@ -42,8 +43,9 @@ def step_time_s(data: StageData, rate: ServiceRate, shared: Sharing) -> float | 
 def _retraced_steps(data: StageData, edges_s: Floats, shared: Sharing) -> Floats:
     """Steps in each bin, from the requests' own timelines.
 
-    Prompts are computed in turn. From one's first token to the next's, the streams tick once a
-    step while the next waits to fit, and then its prefill takes its tokens over the budget.
+    Prompts are computed in turn. From one's first token to the next's, a stream that lasts so long
+    ticks once a step. If none does, they tick while the next waits to fit, and then its prefill
+    takes its tokens over the budget.
     """
     capacity, mix = data.capacity, shared.mix
     assert capacity.token_budget
@@ -70,10 +72,13 @@ def _retraced_steps(data: StageData, edges_s: Floats, shared: Sharing) -> Floats
 
     for index, (before, first) in enumerate(pairwise(firsts), 1):
         running = [i for i in running if streams[i][-1] > before]
-        moments = [before, *sorted(streams[i][-1] for i in running)]
-        admitted = min(next(moment for moment in moments if fits(index, moment)), first)
-        prefill = computed[index] / max(capacity.token_budget - len(running), 1)
-        steps.append(max(ticks(before, first), ticks(before, admitted) + prefill))
+        if lasting := [i for i in running if streams[i][-1] > first]:
+            steps.append(median_high(tokens_by(i, first) - tokens_by(i, before) for i in lasting))
+        else:
+            moments = [before, *sorted(streams[i][-1] for i in running)]
+            admitted = min(next(moment for moment in moments if fits(index, moment)), first)
+            prefill = computed[index] / max(capacity.token_budget - len(running), 1)
+            steps.append(max(ticks(before, first), ticks(before, admitted) + prefill))
         running.append(index)
     total = np.cumsum(steps)
     beyond = (edges_s - firsts[-1]).clip(0) * total[-1] / max(np.ptp(firsts), 1e-9)

@@ -85,7 +85,11 @@ def saturated(writer, predicted=MU, seconds=30, **scraped):
     return writer
 
 
-def swept(writer, rate, growth):
+def swept(writer, rate, growth, wander=0):
     stage = Stage(purpose="sweep", load=Load(rate=rate), workload=0, phase=0, ending="done")
-    add_stage(writer, stage, 30, lambda t: 2 + growth * t + np.sin(7 * t), lambda t: rate * t)
+
+    def queue(t):
+        return 2 + growth * t + np.sin(7 * t) + wander * (1 + np.sin(t))
+
+    add_stage(writer, stage, 30, queue, lambda t: rate * t)
     return writer

@@ -26,6 +26,15 @@ def test_a_sweep_passes_only_if_the_queue_grows_by_the_excess(tmp_path, rate, gr
 
 
 @pytest.mark.parametrize(
+    ("rate", "growth", "verdict"), [(21, 1, "pass"), (19, 0, "pass"), (24, 4, "inconclusive")]
+)
+def test_an_unclear_trend_is_excused_only_beside_mu(tmp_path, rate, growth, verdict):
+    findings = found(swept(saturated(new_run(tmp_path)), rate, growth, wander=8))
+    assert [doubt.kind for _, doubt in findings.doubts] == ["unclear_trend"]
+    assert findings.verdict == verdict
+
+
+@pytest.mark.parametrize(
     ("kind", "change"),
     [
         ("foreign_traffic", {"output_tokens": lambda t: 2200 * t}),
@@ -77,6 +86,12 @@ def test_the_step_time_is_right_however_often_a_step_is_counted(tmp_path, counte
 def test_a_budget_stated_too_low_does_not_bend_the_step_time(tmp_path):
     findings = found(saturated(new_run(tmp_path, Capacity(kv_tokens=100_000, token_budget=40))))
     assert findings.stages[0].bottleneck.step_time_s == pytest.approx(STEP_S, rel=0.002)
+
+
+def test_retraced_steps_are_not_rounded_up(tmp_path):
+    # A prompt is 2.5 steps of what the budget leaves, and large beside this cache.
+    findings = found(saturated(new_run(tmp_path, Capacity(kv_tokens=990, token_budget=60))))
+    assert findings.stages[0].bottleneck.step_time_s == pytest.approx(STEP_S, rel=0.01)
 
 
 def test_a_run_that_did_not_reach_its_end_never_passes(tmp_path):

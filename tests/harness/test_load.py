@@ -12,8 +12,10 @@ import psutil
 import pytest
 import trustme
 
+from harness.servers.virtual.model import write_model
 from tests.command_line import alive, finish, has_rows, start, wait_until
 from tests.fake_server import HEAD, FakeServer, chunk, event, reply, token
+from tests.fitting import write_longbench
 
 
 def run(server, flags, workload="prompt=20,output=5"):
@@ -218,3 +220,15 @@ def test_a_server_that_dies_is_named(server, tmp_path):
     result = finish(process)
     assert (result.code, result.json["warning_kinds"][0]) == (3, "server_died")
     assert result.json["requests_ok"] >= 10
+
+
+def test_natural_answers_may_end_early_and_forced_ones_may_not(kvgauge, server, tmp_path):
+    write_model(tmp_path)
+    write_longbench(tmp_path / "rows.json", [20, 30])
+    server.generate = lambda body, writer: server.stream(body, writer, 9)
+    for output, valid in {"natural": True, "forced": False}.items():
+        load = f"-w rows.json,split=false,output={output} --concurrency 1 --requests 3"
+        record = kvgauge(f"run --url {server.url} {load} --tokenizer . --json").json
+        assert (record["valid"], record["output_tokens"]) == (valid, 27)
+        assert server.bodies[-1]["ignore_eos"] == (output == "forced")
+    assert len({body["cache_salt"] for body in server.bodies}) == 6
