@@ -2,7 +2,6 @@
 
 import math
 from itertools import pairwise
-from statistics import median_high
 
 import numpy as np
 
@@ -73,7 +72,8 @@ def _retraced_steps(data: StageData, edges_s: Floats, shared: Sharing) -> Floats
     for index, (before, first) in enumerate(pairwise(firsts), 1):
         running = [i for i in running if streams[i][-1] > before]
         if lasting := [i for i in running if streams[i][-1] > first]:
-            steps.append(median_high(tokens_by(i, first) - tokens_by(i, before) for i in lasting))
+            gained = np.array([tokens_by(i, first) - tokens_by(i, before) for i in lasting])
+            steps.append(gained[gained >= gained.max() - 1].mean())  # The others were preempted.
         else:
             moments = [before, *sorted(streams[i][-1] for i in running)]
             admitted = min(next(moment for moment in moments if fits(index, moment)), first)

@@ -53,7 +53,7 @@ class StopRule:
         return self.duration_s or min(3 + lifetime_s + self.shortest_s(lifetime_s, mu), longest_s)
 
 
-PILOT = StopRule(lifetimes=MIN_LIFETIMES + 0.1, window_s=6, served=64, precision=math.inf)
+PILOT = StopRule(lifetimes=MIN_LIFETIMES + 0.1, window_s=6, served=64, precision=0.1)
 
 
 def measurement(
@@ -126,6 +126,12 @@ def _backlog(mix: Mix, capacity: Capacity) -> int:
     return round(capacity.engines * (max(_MIN_BACKLOG, decoding / 2) + 6 * admitted_in_a_step))
 
 
+def _tail(mix: Mix) -> float:
+    """How much longer a server remembers its long answers than if lengths were uniform."""
+    first, second, third = (mix.moment(output=power) for power in (1, 2, 3))
+    return max(third / second / first / 1.5, 1)
+
+
 class _Planner:
     def __init__(
         self, stage: Stage, mix: Callable[[], Mix], rule: StopRule, expected_s: float
@@ -150,7 +156,8 @@ class _Planner:
         if rate is None:
             return max(self._expected_s - elapsed_s, 5)
         rule = self._rule
-        wanted_s = rule.shortest_s(rate.lifetime_s, rate.mu)
+        stretch = 1 if rule is PILOT else _tail(self._mix())
+        wanted_s = rule.shortest_s(stretch * rate.lifetime_s, rate.mu)
         if rate.window_s >= wanted_s:  # Errors fall as the square root of the time, or faster.
             wanted_s = rate.window_s * (rate.half_width / rate.mu / rule.precision) ** 2
         left_s = min(wanted_s - rate.window_s, rule.limit_s(rate.mu) - elapsed_s)

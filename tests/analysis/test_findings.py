@@ -29,7 +29,7 @@ def test_a_sweep_passes_only_if_the_queue_grows_by_the_excess(tmp_path, rate, gr
     ("rate", "growth", "verdict"), [(21, 1, "pass"), (19, 0, "pass"), (24, 4, "inconclusive")]
 )
 def test_an_unclear_trend_is_excused_only_beside_mu(tmp_path, rate, growth, verdict):
-    findings = found(swept(saturated(new_run(tmp_path)), rate, growth, wander=8))
+    findings = found(swept(saturated(new_run(tmp_path)), rate, growth, wander=14))
     assert [doubt.kind for _, doubt in findings.doubts] == ["unclear_trend"]
     assert findings.verdict == verdict
 
