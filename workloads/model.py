@@ -186,7 +186,7 @@ class Origin(Struct, frozen=True, kw_only=True):
         if left_out := [f"{count:,} {reason}" for reason, count in reasons.items() if count]:
             text += f" ({', '.join(left_out)})"
         if self.cut_to:
-            text += f"; {self.cut:,} prompts cut in the middle to {self.cut_to:,} tokens"
+            text += f"; {self.cut:,} cut in the middle to {self.cut_to:,} tokens"
         return text
 
 

@@ -132,8 +132,8 @@ def _rates(findings: Findings) -> Plot:
 
 
 def _timelines(name: str, title: str, stages: Sequence[StageFindings]) -> Plot:
-    columns = min(len(stages), 4)
-    bands = -(-len(stages) // columns)
+    bands = -(-len(stages) // 5)
+    columns = -(-len(stages) // bands)
     figure, cells = _grid(2 * bands, columns, 4.2 * bands)
     for index, found in enumerate(stages):
         place = index // columns * 2 * columns + index % columns
@@ -221,7 +221,8 @@ def _latency(name: str, title: str, points: Sequence[SweepPoint]) -> Plot:
             axes.set_ylim(bottom=0)
     cells[0].set_ylabel("seconds")
     figure.legend(*cells[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
-    return Plot(name, title, "Beyond μ, waits keep rising for as long as the run lasts.", figure)
+    caption = "Beyond μ these are floors: waits keep rising for as long as each stage lasts."
+    return Plot(name, title, caption, figure)
 
 
 def _shapes(stages: Sequence[StageFindings]) -> Plot:

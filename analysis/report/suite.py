@@ -65,7 +65,7 @@ def suite_tables(record: dict[str, Any]) -> list[Table]:
 def _beside_the_paper(rows: list[dict[str, Any]]) -> Table:
     return Table(
         "Beside the paper, in requests a second",
-        ["Server", "Workload", "μ_theory", "μ_gpu", "Published μ_theory", "μ_gpu", "Comparable"],
+        ["Server", "Workload", "μ_theory", "μ_gpu", "Their μ_theory", "Their μ_gpu", "Comparable"],
         [
             [
                 row["server"],
