@@ -133,7 +133,8 @@ class Clock:
     def _ways(self, cells: Any) -> list[str]:
         if not pa.types.is_string(cells.type):
             return ["number"]
-        if re.match(_NUMBER, self._example) and not re.match(r"\d+\.\d+\.\d{4}", self._example):
+        mostly_numbers = pc.mean(_matches(cells, _NUMBER)).as_py() > 0.5
+        if mostly_numbers and not re.match(r"\d+\.\d+\.\d{4}", self._example):
             return [self._decimal] if self._decimal else self._decimal_marks(cells)
         self.numeric = False
         if re.match(r"\d{4}-\d\d-\d\d", self._example):

@@ -75,7 +75,8 @@ def _delimited(path: Path, head: bytes, settings: Table) -> tuple[Layout, Iterat
     layout = replace(find_layout(names, settings), points_may_group=separator != ",")
     wanted = {role: str(names.index(name)) for role, name in layout.columns.items()}
     read = list(dict.fromkeys(["0", *wanted.values()]))
-    has_units = bool(re.fullmatch(r"\D*(tokens|\(|\[)\D*", "".join(lines[number + 1 :][:1]), re.I))
+    # Below the header, a row with no digit holds units.
+    has_units = not any(map(str.isdigit, "".join(lines[number + 1 :][:1]) or "0"))
 
     def ragged(row: Any) -> str:
         return "error" if row.text.strip(f" {separator}") and row.text[0] != "#" else "skip"
