@@ -1,6 +1,5 @@
 """Hold a backlog on a server, from a start in its steady state, until μ is known well enough."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import io
-import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
