@@ -46,13 +46,11 @@ def _retraced_steps(data: StageData, edges_s: Floats, shared: Sharing) -> Floats
     ticks once a step. If none does, they tick while the next waits to fit, and then its prefill
     takes its tokens over the budget.
     """
-    capacity, mix = data.capacity, shared.mix
+    capacity = data.capacity
     assert capacity.token_budget
     started = data.requests[data.requests.chunks > 0].sort_values("first_token_s")
-    own, computed = (
-        started.planned_prompt_tokens.to_numpy() * (1 - mix.expect(saved) / mix.moment(prompt=1))
-        for saved in (shared.held_by_others, shared.cached)
-    )
+    prompts = started.planned_prompt_tokens.to_numpy()
+    own, computed = (prompts * share for share in shared.prompt_shares())
     streams, firsts = data.chunk_times(started), started.first_token_s.to_numpy()
     per_chunk = (started.output_tokens / started.chunks).fillna(1).to_numpy()
     steps, running = [0.0], [0]

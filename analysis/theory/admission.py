@@ -24,16 +24,12 @@ def prompts_are_large(shared: Sharing, capacity: Capacity) -> bool:
 def walk(shared: Sharing, capacity: Capacity, budget: int) -> tuple[Limit, float]:
     """What mostly holds the queue up, and the steps from one admission to the next."""
     assert capacity.kv_tokens
-    mix = shared.mix
-    own, computed = (
-        1 - mix.expect(saved) / mix.moment(prompt=1)
-        for saved in (shared.held_by_others, shared.cached)
-    )
+    own, computed = shared.prompt_shares()
     now = 0.0
     blocked: dict[Limit, float] = {"kv_cache": 0.0, "max_num_seqs": 0.0}
     # For each: the step at which it ends, and what it holds less the step number.
     running: list[tuple[float, float]] = []
-    for request in islice(_every_turn(draw(mix, (0,), evenly=True)), _REQUESTS):
+    for request in islice(_every_turn(draw(shared.mix, (0,), evenly=True)), _REQUESTS):
         needed = own * request.prompt + capacity.block_size / 2
         while running := [each for each in running if each[0] > now]:
             no_slot = len(running) == capacity.max_num_seqs
@@ -45,9 +41,8 @@ def walk(shared: Sharing, capacity: Capacity, budget: int) -> tuple[Limit, float
         now += computed * request.prompt / max(budget - len(running), 1)
         running.append((now + request.output - 1 + capacity.async_scheduling, needed - now))
     busy = 1 - sum(blocked.values()) / now
-    return "token_budget" if busy >= FULL else max(
-        blocked, key=blocked.__getitem__
-    ), now / _REQUESTS
+    limit: Limit = "token_budget" if busy >= FULL else max(blocked, key=blocked.__getitem__)
+    return limit, now / _REQUESTS
 
 
 def _every_turn(firsts: Iterator[Draw]) -> Iterator[Draw]:

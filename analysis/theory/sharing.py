@@ -42,6 +42,11 @@ class Sharing:
     def cached(self, each: RequestClass) -> float:
         return self.hit_share * reusable_tokens(each)
 
+    def prompt_shares(self) -> tuple[float, float]:
+        """The shares of a prompt that need blocks of their own, and that are computed."""
+        mix, prompt = self.mix, self.mix.moment(prompt=1)
+        return 1 - mix.expect(self.held_by_others) / prompt, 1 - mix.expect(self.cached) / prompt
+
 
 def sharing(mix: Mix, capacity: Capacity, cached_tokens: float | None = None) -> Sharing:
     """`cached_tokens` is a prompt's mean cache hit, if one has been measured.

@@ -67,10 +67,15 @@ class Command:
     gpu_uuids: list[str] = field(default_factory=list)
 
 
-def flag_value(arguments: Sequence[str], *names: str) -> int | None:
+def flag_text(arguments: Sequence[str], *names: str) -> str | None:
     words = [part for word in arguments for part in word.split("=", 1)]
     values = [value for flag, value in pairwise(words) if flag.replace("_", "-") in names]
-    return int(values[-1]) if values and values[-1].isdecimal() else None
+    return values[-1] if values else None
+
+
+def flag_value(arguments: Sequence[str], *names: str) -> int | None:
+    text = flag_text(arguments, *names)
+    return int(text) if text and text.isdecimal() else None
 
 
 def stated_by(arguments: Sequence[str]) -> dict[str, int]:

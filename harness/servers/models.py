@@ -6,7 +6,7 @@ from pathlib import Path
 
 from workloads.errors import InputError
 
-_TOKENIZER_FILES = ["config.json", "*token*", "chat_template*", "vocab*", "merges.txt"]
+TOKENIZER_FILES = ("*token*", "chat_template*", "vocab*", "merges.txt")
 
 
 def tokenizer_folder(model: str) -> Path:
@@ -18,7 +18,7 @@ def tokenizer_folder(model: str) -> Path:
     if (folder := _in_hub_cache(model)) and any(folder.glob("tokenizer*")):
         return folder
     try:
-        return Path(snapshot_download(model, allow_patterns=_TOKENIZER_FILES))
+        return Path(snapshot_download(model, allow_patterns=["config.json", *TOKENIZER_FILES]))
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         raise _refusal(model, error) from None
 

@@ -4,10 +4,9 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from itertools import pairwise
 from pathlib import Path
 
-from harness.servers.command import Command, LaunchSpec, build_commands
+from harness.servers.command import Command, LaunchSpec, build_commands, flag_text
 from harness.servers.launch import free_ports
 from harness.servers.models import check_access
 from harness.telemetry import nvml
@@ -68,10 +67,9 @@ def _ask_torch(python: Path) -> list[str]:
 
 
 def _check_memory(uuids: Sequence[str], arguments: Sequence[str]) -> None:
-    words = [part.replace("_", "-") for word in arguments for part in word.split("=", 1)]
-    stated = [value for flag, value in pairwise(words) if flag == "--gpu-memory-utilization"]
+    stated = flag_text(arguments, "--gpu-memory-utilization")
     try:
-        wanted, gpus = float(stated[-1]) if stated else _USUAL_UTILIZATION, gpus_with(uuids)
+        wanted, gpus = _USUAL_UTILIZATION if stated is None else float(stated), gpus_with(uuids)
     except (ValueError, nvml.NoGpu):
         return  # vLLM will say what it makes of that.
     deadline = time.monotonic() + _RELEASE_WAIT_S

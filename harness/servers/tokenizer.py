@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from harness.servers.models import tokenizer_folder
+from harness.servers.models import TOKENIZER_FILES, tokenizer_folder
 from workloads.cache import cached
 from workloads.errors import InputError
 
@@ -22,7 +22,7 @@ class ModelTokenizer:
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for pattern in ("*token*", "chat_template*", "vocab*", "merges.txt"):
+        for pattern in TOKENIZER_FILES:
             for path in sorted(self._folder.glob(pattern)):
                 digest.update(path.read_bytes() if path.is_file() else b"")
         return digest.hexdigest()

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 from bisect import bisect_left
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -35,14 +36,13 @@ _SUMMARIES = [
     for spelt in (word, word.upper(), word.title())
     for ending in ("", ":")
 ]
-_BOM = b"\xef\xbb\xbf"
 
 
 def head_of(path: Path) -> bytes:
     """A file's first bytes, decompressed if its name says so."""
     try:
         with pa.input_stream(path) as stream:
-            return bytes(stream.read(_HEAD_BYTES)).removeprefix(_BOM)
+            return bytes(stream.read(_HEAD_BYTES)).removeprefix(BOM_UTF8)
     except OSError as error:
         cause = "there is no such file" if isinstance(error, FileNotFoundError) else error
         raise InputError(f"Cannot read {path}: {cause}. Check the path.") from None
@@ -121,7 +121,7 @@ def _json_lines(path: Path, head: bytes, settings: Table) -> tuple[Layout, Itera
         with io.BufferedReader(pa.input_stream(path)) as file:
             line = 1
             while block := file.read(_BLOCK_BYTES) + file.readline():
-                yield _picked(_json_block(block.removeprefix(_BOM), schema, line), layout)
+                yield _picked(_json_block(block.removeprefix(BOM_UTF8), schema, line), layout)
                 line += block.count(b"\n")
 
     return layout, batches()
@@ -158,7 +158,7 @@ def _json_array(path: Path, settings: Table) -> tuple[Layout, Iterator[Batch]]:
     if len(text) > MAX_ARRAY_BYTES:
         raise InputError("it is one JSON array of over 256 MiB. Save it as JSON Lines.")
     try:
-        records = msgspec.json.decode(text.removeprefix(_BOM), type=list[dict[str, Any]])
+        records = msgspec.json.decode(text.removeprefix(BOM_UTF8), type=list[dict[str, Any]])
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"it is not a JSON array of requests ({error}).") from None
     layout, schema = _fields(records, settings)
