@@ -19,7 +19,7 @@ $(VENV)/.virtual-gpu: pyproject.toml constraints.txt scripts/vllm_cpu_requiremen
 	$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) torch==2.13.0
 	$(PIP) -c constraints.txt --no-deps vllm
 	$(BIN)/python scripts/vllm_cpu_requirements.py > $(VENV)/vllm-requirements.txt
-	$(PIP) -c constraints.txt --no-warn-conflicts -r $(VENV)/vllm-requirements.txt -e '.[datasets,dev]'
+	$(PIP) -c constraints.txt --no-warn-conflicts -r $(VENV)/vllm-requirements.txt -e '.[datasets,dev,ray]'
 	$(BIN)/kvgauge predict -w mini-1:1 --gpu h200 --model meta-llama/Meta-Llama-3-8B >/dev/null 2>&1
 	touch $@
 

@@ -11,8 +11,6 @@ from workloads.lengths import Floats
 
 # A victim misses a step at least. Others that are stalled too make it seem fewer.
 _STEPS = 1.6
-# Of a longer stage, only the last so many are looked at.
-_MOST_CHUNKS = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -41,14 +39,10 @@ def counted(scrapes: pd.DataFrame, counter: str) -> float | None:
 
 
 def stalls(data: StageData) -> Stalls:
-    streamed = data.requests[data.requests.chunks > 0]
-    rows = streamed[
-        streamed.chunks[::-1].cumsum()[::-1] <= max(_MOST_CHUNKS, streamed.chunks.max())
-    ]
+    streamed, (rows, gaps) = data.requests[data.requests.chunks > 0], data.latest_timed()
     chunks, share = rows.chunks.to_numpy(dtype=int), len(rows) / max(len(streamed), 1)
     owner, firsts = np.repeat(np.arange(len(rows)), chunks), np.cumsum(chunks) - chunks
-    start = int(rows.gap_offset.iloc[0]) if len(rows) else 0
-    gaps_s = np.asarray(data.gaps[start : start + len(owner)], dtype=np.float64)
+    gaps_s = gaps.astype(np.float64)
     elapsed_s, place = np.cumsum(gaps_s), np.arange(len(owner)) - firsts[owner]
     times_s = rows.first_token_s.to_numpy()[owner] + elapsed_s - elapsed_s[firsts][owner]
     steps = np.zeros(len(owner))

@@ -34,6 +34,7 @@ Kind = Literal[
     "no_metrics",
     "scrape_gaps",
     "no_gpu",
+    "gpu_gaps",
     "slow_engine",
     "rows_left_out",
     "not_evicted",
@@ -66,6 +67,7 @@ class Doubt:
 
 def stage_doubts(data: StageData, latency: Latency) -> list[Doubt]:
     doubts = [*_failures(data), *_lengths(data), *_late_client(data, latency), *_server(data)]
+    doubts += _gpu_gaps(data)
     if (ending := data.stage.ending) == "done":
         return doubts
     # The cause says it all; failures and odd counters merely follow from it.
@@ -110,7 +112,7 @@ def _late_client(data: StageData, latency: Latency) -> Iterator[Doubt]:
     client = data.client[data.client.sent > 0]
     duration_s = client.time_s.max() - client.time_s.min()
     stalled_s = client.lag_s[client.lag_s > allowed_s].sum()
-    cure = "Give kvgauge a core of its own, or lower the load."
+    cure = "Give kvgauge a core of its own, add --workers, or lower the load."
     if (late_s := latency.lateness_s.p99 or 0) > allowed_s:
         yield Doubt(
             "late_client",
@@ -122,6 +124,17 @@ def _late_client(data: StageData, latency: Latency) -> Iterator[Doubt]:
     elif duration_s > 1 and client.cpu_s.max() - client.cpu_s.min() > 0.95 * duration_s:
         yield Doubt(
             "late_client", f"The load generator used a whole core, and set the pace. {cure}"
+        )
+
+
+def _gpu_gaps(data: StageData) -> Iterator[Doubt]:
+    blank = data.gpu.drop(columns=["stage", "time_s", "uuid"]).isna().all(axis=1)
+    if blank.any():
+        yield Doubt(
+            "gpu_gaps",
+            f"{blank.sum():,} of {len(blank):,} readings of the GPUs failed "
+            f"({', '.join(data.gpu.uuid[blank].unique())}). Check `nvidia-smi` and `dmesg`.",
+            fatal=False,
         )
 
 

@@ -268,6 +268,12 @@ def setup_table(run: Run) -> Table:
     rows += [[f"Workload {w.name}", w.describe()] for w in run.workloads]
     settings = run.settings
     sent = f"{settings.endpoint}, temperature {settings.temperature:g}, seed {settings.seed}"
+    if (workers := max((stage.workers for stage in run.stages), default=1)) > 1:
+        error_s = max(stage.clock_error_s for stage in run.stages)
+        clocks = f", with clocks aligned within {seconds(error_s)}" * bool(error_s)
+        rows.append(["Load workers", f"{workers}{clocks}"])
+    if (one_in := max((stage.load.timed_one_in for stage in run.stages), default=1)) > 1:
+        rows.append(["Gaps between tokens", f"from one request in {one_in}, drawn by lot"])
     rows += [
         ["Requests", sent],
         ["Recorded", f"{run.started} by kvgauge {run.versions['kvgauge']}"],

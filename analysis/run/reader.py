@@ -16,6 +16,7 @@ from workloads.errors import InputError
 from workloads.lengths import Floats
 from workloads.model import Mix
 
+_MOST_CHUNKS = 4_000_000
 _ADDED_IN_2 = {
     "requests": {"replica": 0.0, "repeated_tokens": 0.0},
     "server": {"external_hits": np.nan},
@@ -61,14 +62,23 @@ class StageData:
         only = self.stage.engine
         return scrapes if only is None else scrapes[scrapes.engine == only]
 
+    def latest_timed(self) -> tuple[pd.DataFrame, NDArray[np.float32]]:
+        """The requests whose chunks were timed, and their gaps in turn, each beginning with 0.
+
+        Of a long stage it gives only the last, so that memory does not grow with the run.
+        """
+        streamed = self.requests[self.requests.chunks > 0]
+        most = max(_MOST_CHUNKS * self.stage.load.timed_one_in, streamed.chunks.max())
+        rows = streamed[streamed.chunks[::-1].cumsum()[::-1] <= most]
+        start = int(rows.gap_offset.iloc[0]) if len(rows) else 0
+        gaps = np.asarray(self.gaps[start : start + int(rows.chunks.sum())])
+        timed = gaps[rows.gap_offset.to_numpy(dtype=int) - start] == 0
+        return rows[timed], gaps[~np.isnan(gaps)]
+
     def token_gaps(self) -> NDArray[np.float32]:
-        """Every gap between neighbouring chunks of one request."""
-        if self.requests.empty:
-            return self.gaps[:0]
-        start = int(self.requests.gap_offset.iloc[0])
-        gaps = self.gaps[start : start + int(self.requests.chunks.sum())]
-        firsts = self.requests.gap_offset[self.requests.chunks > 0].to_numpy(dtype=int) - start
-        return np.delete(gaps, firsts)
+        """The gaps between neighbouring chunks of those requests."""
+        rows, gaps = self.latest_timed()
+        return np.delete(gaps, (rows.chunks.cumsum() - rows.chunks).to_numpy(dtype=int))
 
     def chunk_times(self, requests: pd.DataFrame) -> list[Floats]:
         """When each chunk of output arrived, for each of these requests that had any."""

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from workloads.model import Mix, Workload
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST = "run.json"
 TOKEN_GAPS = "token_gaps.f32"
 # The metric of a HistogramRow that counts finished requests.
@@ -110,6 +110,8 @@ class Load(Struct, frozen=True, kw_only=True):
     replay_speed: float | None = None
     requests: int | None = None
     duration_s: float | None = None
+    # The gaps between tokens are recorded for one request in this many, drawn by lot.
+    timed_one_in: int = 1
 
 
 class Prediction(Struct, frozen=True):
@@ -144,6 +146,9 @@ class Stage(Struct, kw_only=True):
     settle_s: float = 0.0
     # The only engine that it loads, if not all.
     engine: int | None = None
+    # The load workers that shared it, and the most by which their clocks may have been off.
+    workers: int = 1
+    clock_error_s: float = 0.0
     # Written down before the stage sends anything.
     prediction: Prediction | None = None
     # Likewise: for each of the run's SLOs, what a simulation of these same requests gave.
@@ -286,14 +291,14 @@ class ServerRow(NamedTuple):
 class GpuRow(NamedTuple):
     time_s: float
     uuid: str
-    utilization: float | None
-    memory_bytes: float | None
-    power_w: float | None
-    energy_j: float | None
-    sm_clock_mhz: float | None
-    memory_clock_mhz: float | None
-    temperature_c: float | None
-    throttle_reasons: float | None
+    utilization: float | None = None
+    memory_bytes: float | None = None
+    power_w: float | None = None
+    energy_j: float | None = None
+    sm_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    temperature_c: float | None = None
+    throttle_reasons: float | None = None
 
 
 class HistogramRow(NamedTuple):

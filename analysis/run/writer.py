@@ -84,10 +84,13 @@ class RunWriter:
             csv.writer(file, lineterminator="\n").writerows((stage, *row) for row in rows)
 
     def append_requests(self, stage: int, rows: Sequence[RequestRow], chunk_times: bytes) -> None:
-        """`chunk_times` is every row's chunk arrival times, as doubles, one row after another."""
-        gaps = np.diff(np.frombuffer(chunk_times), prepend=0.0)
-        chunks = np.array([row.chunks for row in rows])
-        gaps[(np.cumsum(chunks) - chunks)[chunks > 0]] = 0
+        """`chunk_times` is every row's chunk arrival times, as doubles, one row after another.
+
+        Those of a request whose chunks were not timed are all NaN, and so are its gaps.
+        """
+        times, chunks = np.frombuffer(chunk_times), np.array([row.chunks for row in rows])
+        gaps, firsts = np.diff(times, prepend=0.0), (np.cumsum(chunks) - chunks)[chunks > 0]
+        gaps[firsts] = 0 * times[firsts]
         # Gaps go first, so that a kill leaves no row without them.
         with (self.folder / TOKEN_GAPS).open("ab") as file:
             file.write(gaps.astype("<f4").tobytes())

@@ -93,4 +93,4 @@ def _run_experiment(given: Given, chosen: Source, cv: float | None) -> Experimen
         requests=requests,
         duration_s=None if requests else duration_s or _DEFAULT_DURATION_S,
     )
-    return SingleLoad(load)
+    return SingleLoad(load, may_sample=not given["time_every_token"])

@@ -27,7 +27,6 @@ app = typer.Typer(
     help="Measure how many requests a second a vLLM server sustains, and check it against theory.",
     epilog="Exit codes: 0 done or pass, 1 fail, 2 bad usage or input, 3 inconclusive.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,  # Its tracebacks can show local variables, such as a key.
     rich_markup_mode=None,
 )

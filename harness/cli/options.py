@@ -1,6 +1,7 @@
 """Options that several verbs share."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -28,6 +29,12 @@ def count(help: str, *names: str, most: int = 10**9) -> Any:
 
 def seconds(help: str) -> Any:
     return typer.Option(help=help, metavar="SECONDS", callback=within(0.01, 30 * 86_400))
+
+
+def _ray_address(text: str | None) -> str | None:
+    if text is not None and not re.fullmatch(r"auto|([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", text):
+        raise typer.BadParameter("give the HOST:PORT that `ray start --head` printed, or auto.")
+    return text
 
 
 _AS_IN_VLLM = "As in `vllm serve`."
@@ -94,6 +101,18 @@ ApiKeyEnv = Annotated[
 ]
 Gpus = Annotated[
     str | None, typer.Option(help="The server's GPUs, as nvidia-smi's indices or UUIDs: 0,1.")
+]
+
+Workers = Annotated[
+    int | None, count("Processes that share the load. Default: 1, or one a Ray node.", most=256)
+]
+Ray = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS",
+        callback=_ray_address,
+        help="Send load from, and read GPUs on, this Ray cluster: HOST:PORT or auto.",
+    ),
 ]
 
 MaxNumSeqs = Annotated[int | None, count("vLLM's limit on running requests.")]

@@ -42,6 +42,14 @@ def run(
     max_num_batched_tokens: options.TokenBudget = None,
     kv_tokens: options.KvTokens = None,
     gpus: options.Gpus = None,
+    workers: options.Workers = None,
+    ray: options.Ray = None,
+    time_every_token: Annotated[
+        bool,
+        typer.Option(
+            "--time-every-token", help="Even under a heavy load, record every stream's token gaps."
+        ),
+    ] = False,
     api_key_env: options.ApiKeyEnv = "VLLM_API_KEY",
     allow_busy: options.AllowBusy = False,
     precision: options.Precision = None,

@@ -79,6 +79,8 @@ def session(
         server=_server(given),
         tokenizer=given.get("tokenizer"),
         resume=given.get("resume", False),
+        ray=given.get("ray"),
+        workers=given.get("workers"),
         model=given["model"],
         gpus=given["gpus"],
         api_key=read_api_key(given["api_key_env"]),
@@ -95,6 +97,11 @@ def _server(given: Given) -> tuple[str, ...] | LaunchSpec:
             raise InputError(
                 "Name the server: --url for a running one, --model to launch one on this machine's "
                 "GPUs, or --virtual-gpu a100-40gb to rehearse."
+            )
+        if given.get("ray"):
+            raise InputError(
+                "A launched server listens on this machine alone. With --ray, give a --url; to "
+                "use more cores here, give only --workers."
             )
         return launch_spec(given)
     if any(given.get(name) for name in LAUNCH_OPTIONS):

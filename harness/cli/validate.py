@@ -87,6 +87,8 @@ def validate(
     vllm_args: options.VllmArgs = "",
     port: options.Port = 0,
     gpus: options.Gpus = None,
+    workers: options.Workers = None,
+    ray: options.Ray = None,
     endpoint: options.Endpoint = "completions",
     api_key_env: options.ApiKeyEnv = "VLLM_API_KEY",
     allow_busy: options.AllowBusy = False,

@@ -13,10 +13,10 @@ from analysis.run.schema import ClientRow, Ending, Run, ServerRow, Stage
 from analysis.run.script import supply_of
 from analysis.run.writer import RunWriter
 from harness.experiments.progress import Show, activity, say
+from harness.load.crew import Crew, start_crew
 from harness.load.job import CANCEL, FINISH, Job, Target, Update
-from harness.load.process import Worker, start_worker
+from harness.machines.local import Machines
 from harness.servers.fleet import Fleet
-from harness.telemetry import nvml
 from harness.telemetry.metrics import histogram_rows
 from workloads.draws import Draw
 from workloads.traffic import Supply, Traffic
@@ -56,6 +56,7 @@ class Bench:
     writer: RunWriter
     fleet: Fleet
     target: Target
+    machines: Machines
     # For each of the run's workloads.
     traffic: Sequence[Traffic]
     origin: float
@@ -112,8 +113,10 @@ class Bench:
         async def send(show: Show) -> tuple[Ending, str]:
             sampler = asyncio.create_task(self._keep_sampling())
             try:
-                async with start_worker(job) as worker:
-                    return await _Watch(self, number, worker, planner, show).follow()
+                async with start_crew(job, self.machines.hire, self.machines.workers) as crew:
+                    stage.workers = len(crew.workers)
+                    stage.clock_error_s = max(each.clock_error_s for each in crew.workers)
+                    return await _Watch(self, number, crew, planner, show).follow(sampler)
             except ChildProcessError as error:
                 return "client_failed", str(error)
             finally:
@@ -179,7 +182,7 @@ class Bench:
                 tables["histogram"] = histogram_rows(self.fleet.pages, time_s, buckets=buckets)
         if self.run.gpus:
             time_s = round(monotonic() - self.origin, 6)
-            tables["gpu"] = await asyncio.to_thread(nvml.sample, self.run.gpus, time_s)
+            tables["gpu"] = await self.machines.sample(self.run.gpus, time_s)
         for name, rows in tables.items():
             self.writer.append(name, len(self.run.stages) - 1, rows)
         return tables
@@ -202,12 +205,10 @@ class Bench:
 
 
 class _Watch:
-    """Records a worker's updates, and stops it when the plan or a fault says so."""
+    """Records the workers' updates, and stops them when the plan or a fault says so."""
 
-    def __init__(
-        self, bench: Bench, number: int, worker: Worker, planner: Planner, show: Show
-    ) -> None:
-        self._bench, self._number, self._worker = bench, number, worker
+    def __init__(self, bench: Bench, number: int, crew: Crew, planner: Planner, show: Show) -> None:
+        self._bench, self._number, self._crew = bench, number, crew
         self._planner, self._show = planner, show
         self._rows: list[ClientRow] = []
         self._order = b""
@@ -215,9 +216,11 @@ class _Watch:
         self._failed_in_a_row = self._failed_when_checked = 0
         self._health_checked_at = -math.inf
 
-    async def follow(self) -> tuple[Ending, str]:
+    async def follow(self, sampler: "asyncio.Task[None]") -> tuple[Ending, str]:
         ending: tuple[Ending, str] | None = None
-        async for update in self._worker.updates():
+        async for update in self._crew.updates():
+            if sampler.done():
+                sampler.result()  # Raises what stopped it, such as a full disk.
             self._record(update)
             if self._order == CANCEL:
                 continue
@@ -225,8 +228,10 @@ class _Watch:
             plan = Plan(order=CANCEL) if ending else self._planner(self._rows)
             if plan.order and plan.order != self._order:
                 self._order = plan.order
-                self._worker.order(plan.order)
+                self._crew.order(plan.order)
             self._show(None if self._order == FINISH else plan.left_s, self._state(update.client))
+        if self._crew.loss:
+            return ending or ("client_failed", self._crew.loss)
         if not ending and self._last_error and (dead := await self._bench.fleet.dead()):
             ending = "server_died", self._about(dead)
         return ending or ("done", "")

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 from time import monotonic
 from typing import Protocol
@@ -22,13 +22,14 @@ from harness.experiments.bench import Bench, Stopped
 from harness.experiments.interrupts import Interrupts
 from harness.experiments.progress import activity, say
 from harness.experiments.serving import SERVER_LOG, started
+from harness.machines.local import Machines, ThisMachine
 from harness.servers.client import connect
 from harness.servers.command import LaunchSpec, stated_by
 from harness.servers.discover import discover, make_target, model_source, tokens_of
 from harness.servers.fleet import Fleet
 from harness.servers.launch import Launched
 from harness.servers.tokenizer import SAMPLE, ModelTokenizer
-from harness.telemetry.gpus import gpus_behind, gpus_with
+from harness.telemetry.gpus import gpus_with
 from harness.telemetry.nvml import NoGpu
 from workloads.errors import InputError
 from workloads.lengths import MAX_TOKENS
@@ -60,6 +61,9 @@ class Session:
     # Fields of Capacity given as flags.
     stated: dict[str, float] = field(default_factory=dict)
     resume: bool = False
+    # A Ray cluster's address, and how many load workers to use.
+    ray: str | None = None
+    workers: int | None = None
     # See Bench.
     earlier: tuple[Path, ...] = ()
 
@@ -152,8 +156,11 @@ async def reach(
 async def _open_bench(
     session: Session, launched: Sequence[Launched], interrupted: asyncio.Event
 ) -> AsyncIterator[Bench]:
-    async with reach(session, launched) as (fleet, server, traffic):
-        gpus, no_gpu_reason = _serving_gpus(session, server, launched)
+    async with (
+        reach(session, launched) as (fleet, server, traffic),
+        _machines(session, server) as machines,
+    ):
+        gpus, no_gpu_reason = await _serving_gpus(session, server, launched, machines)
         target = await make_target(fleet.clients[0], server, session.settings)
         workloads = tuple(each.workload for each in traffic)
         for workload in workloads:
@@ -179,21 +186,28 @@ async def _open_bench(
             run, elapsed_s = resumed(session.folder, run)
         doing = "Watching" if session.verb == "watch" else "Measuring"
         say(f"{doing} {server.model} at {', '.join(server.urls)}, recording in {session.folder}")
-        writer = RunWriter(session.folder, run)
-        yield Bench(
-            writer, fleet, target, traffic, monotonic() - elapsed_s, interrupted, session.earlier
-        )
+        writer, origin = RunWriter(session.folder, run), monotonic() - elapsed_s
+        yield Bench(writer, fleet, target, machines, traffic, origin, interrupted, session.earlier)
 
 
-def _serving_gpus(
-    session: Session, server: Server, launched: Sequence[Launched]
+def _machines(session: Session, server: Server) -> contextlib.AbstractAsyncContextManager[Machines]:
+    if not session.ray:
+        return contextlib.nullcontext(ThisMachine(session.workers or 1))
+    if not util.find_spec("ray"):
+        raise InputError("--ray needs Ray. Install kvgauge with its extra: kvgauge[ray].")
+    from harness.machines.cluster import joined
+
+    return joined(session.ray, session.workers, server.urls)
+
+
+async def _serving_gpus(
+    session: Session, server: Server, launched: Sequence[Launched], machines: Machines
 ) -> tuple[list[Gpu], str]:
     try:
         if server.virtual:
             raise NoGpu("a virtual GPU has no sensors.")
         if launched:
             return gpus_with([uuid for each in launched for uuid in each.gpu_uuids]), ""
-        gpus = [gpu for url in server.urls for gpu in gpus_behind(url, session.gpus)]
-        return list(dict.fromkeys(gpus)), ""
+        return list(dict.fromkeys(await machines.find_gpus(server.urls, session.gpus))), ""
     except NoGpu as reason:
         return [], str(reason)

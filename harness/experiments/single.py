@@ -11,12 +11,15 @@ from analysis.report.wording import duration
 from analysis.run.schema import Capacity, ClientRow, Load, Purpose, Stage
 from harness.experiments.bench import Bench, Plan
 from harness.experiments.progress import say
+from harness.load.batching import FEWEST_TOKENS
 from workloads.errors import InputError
 from workloads.model import Workload
 from workloads.restore import flood, visits
 from workloads.traffic import Supply
 
 _LIFETIMES_EACH, _PATIENCE_EACH_S = 8, 600
+# Streams at once, and output tokens a second.
+_HEAVY_STREAMS, _HEAVY_RATE, _TIMED_ONE_IN = 1000, 20_000, 8
 
 # Some imports wait: they load pandas and scipy, which a plain load does without until it is over.
 
@@ -24,6 +27,15 @@ _LIFETIMES_EACH, _PATIENCE_EACH_S = 8, 600
 @dataclass(frozen=True)
 class SingleLoad:
     load: Load
+    # Whether a heavy load may record the gaps between tokens for only some of its requests.
+    may_sample: bool = False
+
+    def _is_heavy(self, workload: Workload) -> bool:
+        load, tokens = self.load, workload.blended().moment(output=1)
+        busy = (load.concurrency or 0) >= _HEAVY_STREAMS or (load.rate or 0) * tokens >= _HEAVY_RATE
+        expected = load.requests or (load.rate or 0) * (load.duration_s or 0) or load.concurrency
+        many = (expected or 0) >= _HEAVY_STREAMS
+        return busy and many and tokens >= FEWEST_TOKENS and not workload.natural
 
     def _sending_s(self, workload: Workload) -> float:
         """0 if that depends on the server."""
@@ -55,6 +67,8 @@ class SingleLoad:
             total = rows[-1].sent if sending_s else load.requests or rows[-1].sent
             return Plan(elapsed_s * (total - ended) / ended if ended else None)
 
+        if self.may_sample and self._is_heavy(workload):
+            load = replace(load, timed_one_in=_TIMED_ONE_IN)
         stage = Stage(purpose="load", load=load, workload=0)
         await bench.run_stage(f"Sending {workload.name}", stage, time_left)
 

@@ -11,15 +11,17 @@ from time import monotonic
 
 from analysis.run.script import due_times, requests_of
 from harness.load.alarms import Alarms
+from harness.load.batching import FEWEST_TOKENS, Batcher
 from harness.load.connections import USABLE_WITHIN_S, Connection, Pool
 from harness.load.encoder import Encoder
-from harness.load.job import Job
+from harness.load.job import Job, Start
 from harness.load.ledger import Ledger, Request
 from harness.load.stream import Stream
 from workloads.draws import Draw
 
 # A scheduled request gets its connection this long before it is due, so no handshake is timed.
 _LEAD_S = 0.02
+_SHARED_LEAD_S = 0.25  # For several workers, which must agree on it.
 _TIMER_S = 0.001  # uvloop's resolution.
 _BURST = 16  # Requests opened in a row before the streams get a turn.
 _PAUSE_AFTER_FAILURE_S = 0.1
@@ -36,27 +38,37 @@ class Driver:
         self._alarms = Alarms()
         longest = max([job.supply.longest, *(each.prompt for each in job.cohort)])
         self._encoder = Encoder(job.target, job.supply, longest, job.salt, pinned=job.pinned)
-        self._draws = _draws(job)
+        self._draws = self._own(_draws(job))
+        shard, load = job.shard, job.load
+        self._cohort = shard.share(len(job.cohort))
+        self._last = None if load.requests is None else shard.share(len(job.cohort) + load.requests)
+        self._concurrency = shard.share(load.concurrency or 0)
+        self._backlog = math.ceil((load.backlog or 0) / shard.of)
         # Conversations whose last turn has been answered. They go ahead of new ones.
         self._next_turns: deque[Draw] = deque()
         self._sending = True
         self._ramping = True
         self._connecting: set[asyncio.Task[None]] = set()
 
-    async def send_all(self) -> None:
+    async def send_all(self, start: Start) -> None:
+        if self._load.timed_one_in > 1:
+            await asyncio.gather(*(pool.try_closing() for pool in self.pools))
+        began = None if start.at_s is None else self._job.origin + start.at_s
+        if began:
+            await asyncio.sleep(max(began - monotonic(), 0))
         try:
             for pool in self.pools:
                 await pool.prepare()
         except OSError as error:
             self._fail(self.ledger.open(next(self._draws), None), error)
             self.finish()
-        for _ in self._job.cohort:
+        for _ in range(self._cohort):
             self._open_next(None)
             await asyncio.sleep(0)
         if not self._sending:
             return
         if self._load.rate or self._load.replay_speed:
-            await self._pace(due_times(self._load, self._job.supply, self._job.seed))
+            await self._pace(due_times(self._load, self._job.supply, self._job.seed), began)
             self.finish()
             return
         if self._load.duration_s:
@@ -85,12 +97,28 @@ class Driver:
                 self.ledger.forget(request)
         self.done.set()
 
-    async def _pace(self, times: Iterator[float]) -> None:
+    def stop_batching(self) -> None:
+        """Slow streams must not pass for a hung server."""
+        for request in self.ledger.outstanding.values():
+            if request.connection and request.connection.batcher:
+                request.connection.batcher.stop()
+
+    def _own(self, draws: Iterator[Draw]) -> Iterator[Draw]:
+        place, of = self._job.shard
+        for number, draw in enumerate(draws):
+            if number % of == place:
+                yield draw
+            else:
+                self.ledger.note_elsewhere(draw)
+
+    async def _pace(self, times: Iterator[float], together: float | None) -> None:
         """Due times are absolute, so lateness never accumulates and is never hidden."""
         lead_s = _LEAD_S + max(pool.handshake_s for pool in self.pools)
-        first = next(times)  # Loads the generator before the clock starts.
-        began = monotonic() + lead_s
-        for offset in chain([first], times):
+        place, of = self._job.shard
+        times = islice(times, (place - len(self._job.cohort)) % of, None, of)
+        first = list(islice(times, 1))  # Loads the generator before the clock starts.
+        began = together + _SHARED_LEAD_S if together else monotonic() + lead_s
+        for offset in chain(first, times):
             if offset >= (self._load.duration_s or math.inf) or not self._sending:
                 return
             wait_s = began + offset - lead_s - monotonic()
@@ -101,9 +129,9 @@ class Driver:
     def _has_room(self) -> bool:
         if not self._sending:
             return False
-        if self._load.backlog:
-            return self.ledger.router.backlog < self._load.backlog
-        return len(self.ledger.outstanding) < (self._load.concurrency or 0)
+        if self._backlog:
+            return self.ledger.router.backlog < self._backlog
+        return len(self.ledger.outstanding) < self._concurrency
 
     def _refill(self) -> None:
         # The replica that is short of work may not be the next in turn.
@@ -114,12 +142,17 @@ class Driver:
     def _open_next(self, due: float | None) -> None:
         if not self._sending:
             return
-        follows = self._next_turns and self.ledger.opened >= len(self._job.cohort)
+        follows = self._next_turns and self.ledger.opened >= self._cohort
         draw = self._encoder.sendable(self._next_turns.popleft() if follows else next(self._draws))
         request = self.ledger.open(draw, due)
-        if self.ledger.opened - len(self._job.cohort) == self._load.requests:
+        if self.ledger.opened == self._last:
             self._sending = False
-        self._dispatch(request, self._encoder.encode(draw, request.replica))
+        payload = self._encoder.encode(draw, request.replica, closing=self._is_batched(request))
+        self._dispatch(request, payload)
+
+    def _is_batched(self, request: Request) -> bool:
+        long = request.draw.output >= FEWEST_TOKENS
+        return not request.timed and long and self.pools[request.replica].closes
 
     def _dispatch(self, request: Request, payload: bytes) -> None:
         if connection := self.pools[request.replica].take(request.due):
@@ -148,8 +181,10 @@ class Driver:
         elif connection.fresh(USABLE_WITHIN_S):
             request.connection = connection
             request.stream = connection.stream = Stream(
-                partial(self._started, request), partial(self._ended, request)
+                request.draw.output, partial(self._started, request), partial(self._ended, request)
             )
+            if self._is_batched(request):
+                connection.batcher = Batcher(connection.transport, request.draw.output)
             self.ledger.send(request)
             connection.transport.write(payload)
         else:
@@ -165,7 +200,7 @@ class Driver:
         assert request.stream
         assert request.connection
         error = request.stream.error
-        reusable = request.stream.keep_alive and not error
+        reusable = request.stream.keep_alive and not (error or self._is_batched(request))
         self.pools[request.replica].release(request.connection, reusable=reusable)
         if request.draw.then and not error:
             self._next_turns.append(request.draw.then)

@@ -49,7 +49,14 @@ class Encoder:
         shortest = self._template_tokens + 1
         return draw if draw.prompt >= shortest else draw._replace(prompt=shortest)
 
-    def encode(self, draw: Draw, replica: int, changes: dict[str, object] | None = None) -> bytes:
+    def encode(
+        self,
+        draw: Draw,
+        replica: int,
+        changes: dict[str, object] | None = None,
+        *,
+        closing: bool = False,
+    ) -> bytes:
         fields = msgspec.json.encode(self._fields | changes)[:-1] if changes else self._usual
         extra = b""
         if self._documents and draw.document is not None:
@@ -64,4 +71,5 @@ class Encoder:
             prompt = b"[%b]" % self._prompts.make(draw.prompt, draw.shared)[1:]
         tail = b'"messages":[{"role":"user","content":%b}]' if self._chat else b'"prompt":%b'
         body = b'%b,"max_tokens":%d%b,%b}' % (fields, draw.output, extra, tail % prompt)
-        return b"%b\r\nContent-Length: %d\r\n\r\n%b" % (self._heads[replica], len(body), body)
+        head = self._heads[replica] + b"\r\nConnection: close" * closing
+        return b"%b\r\nContent-Length: %d\r\n\r\n%b" % (head, len(body), body)

@@ -1,10 +1,13 @@
 """What passes between kvgauge and its load worker."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from analysis.run.schema import ClientRow, Load, RequestRow, Settings
 from workloads.draws import Draw
 from workloads.traffic import Supply
+
+UPDATE_EVERY_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,19 @@ class Target:
     pieces: tuple[str, ...]
     template_tokens: int = 0
     api_key: str = field(default="", repr=False)
+
+
+class Shard(NamedTuple):
+    """Every worker draws all of a job's requests, and sends each `of`-th, from its `place` on."""
+
+    place: int
+    of: int
+
+    def share(self, total: int) -> int:
+        return len(range(self.place, total, self.of))
+
+
+_WHOLE = Shard(0, 1)
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,15 @@ class Job:
     salt: int
     # Sends everything to the first engine of the first replica.
     pinned: bool = False
+    shard: Shard = _WHOLE
+
+    @property
+    def most_workers(self) -> int:
+        """Each must have something to send. A probe, whose order matters, is not shared."""
+        load = self.load
+        if not self.supply.phases:
+            return 1
+        return min(each or 1 << 30 for each in (load.requests, load.concurrency, load.backlog))
 
 
 @dataclass(frozen=True)
@@ -48,6 +73,14 @@ class Update:
     silence_s: float
 
 
-# Orders to the worker, one byte each. It also cancels when kvgauge dies.
+@dataclass(frozen=True)
+class Start:
+    """In the run folder's time. None is as soon as it can."""
+
+    at_s: float | None
+
+
+# The worker also cancels when kvgauge dies.
+Order = Start | bytes
 FINISH = b"f"  # Send no more, and let what is outstanding end.
 CANCEL = b"c"

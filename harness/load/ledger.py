@@ -1,5 +1,8 @@
 """The load worker's accounts: each request's outcome, and running totals of work."""
 
+import math
+import random
+from array import array
 from dataclasses import dataclass
 from time import monotonic, process_time
 
@@ -11,6 +14,8 @@ from harness.load.stream import Stream
 from workloads.draws import Draw
 from workloads.prompts import Sent
 
+_UNTIMED = array("d", [math.nan])
+
 
 @dataclass(slots=True, eq=False)
 class Request:
@@ -20,6 +25,8 @@ class Request:
     repeated_tokens: int
     # None in a closed loop, where a request is due when it is sent.
     due: float | None
+    # Whether each of its chunks is timed, and not only the first and the last.
+    timed: bool
     sent: float | None = None
     stream: Stream | None = None
     connection: Connection | None = None
@@ -33,12 +40,13 @@ class Ledger:
         self.router = (
             Router(1, settings.router)
             if job.pinned
-            else Router(replicas, settings.router, settings.pools)
+            else Router(replicas, settings.router, settings.pools, job.shard.place)
         )
         self.opened = 0
         self._prefixes = Sent()
         self.fault = ""
-        self._cohort_unstarted = len(job.cohort)
+        self._cohort_unstarted = job.shard.share(len(job.cohort))
+        self._lots = random.Random(hash((*job.seed, job.shard.place)))
         self._sent = self._never_sent = self._ok = self._failed = self._prompt_tokens = 0
         self._output_tokens = self._context_tokens = 0.0
         self._ok_tokens = self._ok_chunks = 0
@@ -48,11 +56,17 @@ class Ledger:
         self._heard_at = monotonic()
 
     def open(self, draw: Draw, due: float | None) -> Request:
-        repeated = self._prefixes.add(draw.shared)
-        request = Request(self.opened, draw, self.router.choose(draw.prompt), repeated, due)
+        repeated, shard = self._prefixes.add(draw.shared), self._job.shard
+        number, replica = self.opened * shard.of + shard.place, self.router.choose(draw.prompt)
+        timed = self._lots.random() * self._job.load.timed_one_in < 1
+        request = Request(number, draw, replica, repeated, due, timed)
         self.outstanding[request.number] = request
         self.opened += 1
         return request
+
+    def note_elsewhere(self, draw: Draw) -> None:
+        """Another worker sends it, and so may put its prefix in the cache."""
+        self._prefixes.add(draw.shared)
 
     def send(self, request: Request) -> None:
         request.sent = monotonic()
@@ -68,7 +82,7 @@ class Ledger:
         times = stream.times if stream else ()
         usage = stream.usage if stream and status == "ok" else None
         if stream and times:
-            self._times += stream.times
+            self._times += stream.times if request.timed else _UNTIMED * len(times)
         else:
             self._leave_queue(request)
         if usage:

@@ -32,8 +32,8 @@ class ProbeFailed(Exception):
 class Probe(Stream):
     """A response, with the number of tokens so far and the time at which the last came."""
 
-    def __init__(self, connection: Connection, changed: asyncio.Event) -> None:
-        super().__init__(changed.set, self._end)
+    def __init__(self, draw: Draw, connection: Connection, changed: asyncio.Event) -> None:
+        super().__init__(draw.output, changed.set, self._end)
         self.tokens, self.latest_s, self.sent_s, self.ended = 0, 0.0, monotonic(), False
         self._connection, self._changed = connection, changed
         connection.stream = self
@@ -71,7 +71,7 @@ class Prober:
             connection = await self._pool.connect()
         except OSError as error:
             raise ProbeFailed(f"cannot connect: {error}") from None
-        self._open.append(probe := Probe(connection, self._changed))
+        self._open.append(probe := Probe(draw, connection, self._changed))
         connection.transport.write(payload)
         self.prompt_tokens += draw.prompt
         return probe

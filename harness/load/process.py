@@ -8,7 +8,7 @@ import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from harness.load.job import Job, Update
+from harness.load.job import Job, Order, Update
 from harness.load.worker import read_message, write_message
 from workloads.errors import InputError
 
@@ -31,23 +31,26 @@ def reserve_sockets(count: int) -> None:
 
 
 @dataclass(frozen=True)
-class Worker:
+class LocalWorker:
+    process: asyncio.subprocess.Process
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
+    clock_error_s = 0.0
 
-    def order(self, order: bytes) -> None:
+    def order(self, order: Order) -> None:
         if not self.writer.is_closing():
-            self.writer.write(order)
+            write_message(self.writer, order)
 
     async def updates(self) -> AsyncIterator[Update]:
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 yield await read_message(self.reader)
+        if status := await self.process.wait():
+            raise ChildProcessError(f"its process ended with status {status}")
 
 
 @contextlib.asynccontextmanager
-async def start_worker(job: Job) -> AsyncIterator[Worker]:
-    """Raises ChildProcessError on the way out if the worker died."""
+async def start_worker(job: Job) -> AsyncIterator[LocalWorker]:
     ours, theirs = socket.socketpair()
     with theirs:
         # In a session of its own, Ctrl-C reaches it only as an order, so its records are kept.
@@ -62,9 +65,9 @@ async def start_worker(job: Job) -> AsyncIterator[Worker]:
     reader, writer = await asyncio.open_unix_connection(sock=ours)
     try:
         write_message(writer, job)
-        yield Worker(reader, writer)
+        yield LocalWorker(process, reader, writer)
     finally:
         writer.close()
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()  # It has nothing more to tell, and may be hung.
         await process.wait()
-    if process.returncode:
-        raise ChildProcessError(f"its process ended with status {process.returncode}")

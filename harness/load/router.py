@@ -8,7 +8,9 @@ from analysis.run.schema import Router as Policy
 
 
 class Router:
-    def __init__(self, replicas: int, policy: Policy, pools: Pools | None = None) -> None:
+    def __init__(
+        self, replicas: int, policy: Policy, pools: Pools | None = None, first: int = 0
+    ) -> None:
         self.outstanding = [0] * replicas
         self.unstarted = [0] * replicas
         self._by_load = policy == "least-outstanding"
@@ -16,6 +18,8 @@ class Router:
         self._upto = pools.upto if pools else math.inf
         # Each with its next in turn first.
         self._pools = deque(range(edge)), deque(range(edge, replicas))
+        for turn in self._pools:
+            turn.rotate(-first)
 
     def choose(self, prompt: int) -> int:
         """Ties go round in turn too, or a light load would all fall on the first."""

@@ -3,12 +3,17 @@
 from array import array
 from collections.abc import Callable
 from time import monotonic
+from typing import Annotated
 
 import msgspec
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 MAX_EVENT_BYTES = 16 << 20
+# An answer may be this many times as long as was asked, and each chunk this large on average.
+_OVERRUN, _SPARE_CHUNKS, _CHUNK_BYTES = 2, 64, 4096
 _MESSAGE_BYTES = 4096
+_UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError)
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 
 class _Delta(msgspec.Struct):
@@ -30,8 +35,8 @@ class _Choice(msgspec.Struct):
 
 
 class Usage(msgspec.Struct):
-    prompt_tokens: int
-    completion_tokens: int
+    prompt_tokens: _Count
+    completion_tokens: _Count
 
 
 class _Event(msgspec.Struct):
@@ -49,7 +54,7 @@ def error_message(body: bytes) -> str:
     try:
         event = _decode(body)
         error = event.error.get("message") if isinstance(event.error, dict) else event.error
-    except (msgspec.DecodeError, ValueError):
+    except _UNREADABLE:
         error = None
     else:
         error = error or event.message
@@ -65,10 +70,12 @@ class Stream:
 
     __slots__ = (
         "_between_events",
+        "_bytes_left",
         "_data",
         "_finish_reason",
         "_first_empty_at",
         "_line",
+        "_most_chunks",
         "_on_end",
         "_on_start",
         "_parser",
@@ -79,7 +86,11 @@ class Stream:
         "usage",
     )
 
-    def __init__(self, on_start: Callable[[], None], on_end: Callable[[], None]) -> None:
+    def __init__(
+        self, max_tokens: int, on_start: Callable[[], None], on_end: Callable[[], None]
+    ) -> None:
+        self._most_chunks = _OVERRUN * max_tokens + _SPARE_CHUNKS
+        self._bytes_left = MAX_EVENT_BYTES + _CHUNK_BYTES * self._most_chunks
         self.times = array("d")
         self.usage: Usage | None = None
         self.error = ""
@@ -102,6 +113,10 @@ class Stream:
             if error.__context__ is not None:  # A fault in a callback is ours, not the server's.
                 raise error.__context__ from None
             self.close(f"the response is not valid HTTP: {error}")
+        self._bytes_left -= len(data)
+        if (self._bytes_left < 0 or len(self.times) > self._most_chunks) and self._on_end:
+            self.error = self.error or "the response went on far beyond max_tokens, and was cut off"
+            self.close(self.error)
 
     def close(self, cause: str) -> None:
         """End the stream now. `cause` is the error, unless the response was already whole."""
@@ -156,7 +171,7 @@ class Stream:
             return
         try:
             event = _decode(data)
-        except (msgspec.DecodeError, ValueError):
+        except _UNREADABLE:
             self.error = self.error or f"unreadable event: {error_message(data)}"
             return
         if event.error or event.message:

@@ -1,7 +1,7 @@
 """The load worker: a process that sends requests and times tokens, and does nothing else.
 
-Its standard input is a socket to kvgauge: a pickled Job and then orders come in, and pickled
-Updates go out, each after its length.
+Its standard input is a socket to kvgauge: a Job and then orders come in, and Updates go out, each
+pickled and after its length.
 """
 
 import asyncio
@@ -16,9 +16,9 @@ from typing import Any
 import uvloop
 
 from harness.load.driver import Driver
-from harness.load.job import FINISH, Job
+from harness.load.job import FINISH, UPDATE_EVERY_S, Job, Start
 
-UPDATE_EVERY_S = 0.1
+_QUIET_S = 1.0
 
 
 def write_message(writer: asyncio.StreamWriter, message: object) -> None:
@@ -32,8 +32,12 @@ async def read_message(reader: asyncio.StreamReader) -> Any:
 
 async def _obey(reader: asyncio.StreamReader, driver: Driver) -> None:
     try:
-        while await reader.read(1) == FINISH:
-            driver.finish()
+        if isinstance(start := await read_message(reader), Start):
+            async with asyncio.TaskGroup() as group:
+                sending = group.create_task(driver.send_all(start))
+                while await read_message(reader) == FINISH:
+                    driver.finish()
+                sending.cancel()
     finally:
         driver.cancel()
 
@@ -55,17 +59,18 @@ async def _work() -> None:
     gc.set_threshold(500_000)
     write_message(writer, driver.ledger.update(0.0))
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(driver.send_all()), group.create_task(_obey(reader, driver))]
+        obeying = group.create_task(_obey(reader, driver))
         while not driver.done.is_set():
             due = monotonic() + UPDATE_EVERY_S
             await asyncio.sleep(UPDATE_EVERY_S)
             if writer.is_closing():
                 break
-            write_message(writer, driver.ledger.update(max(0.0, monotonic() - due)))
+            write_message(writer, update := driver.ledger.update(max(0.0, monotonic() - due)))
+            if update.silence_s > _QUIET_S:
+                driver.stop_batching()
             for pool in driver.pools:
                 pool.close_stale()
-        for task in tasks:
-            task.cancel()
+        obeying.cancel()
     writer.close()
     await writer.wait_closed()
 

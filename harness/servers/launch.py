@@ -58,11 +58,12 @@ async def launch(spec: LaunchSpec, log: Path) -> AsyncIterator[list[Launched]]:
     """Every replica, started together. Each after the first has its number in its log's name."""
     commands = build_commands(spec)
     with contextlib.ExitStack() as stack:
+        ports = [stack.enter_context(_reserved(port)) for port in free_ports(spec)]
         model = stack.enter_context(model_of(spec))
         guards = stack.enter_context(contextlib.ExitStack())
         servers: list[Launched] = []
         stack.callback(_stop, servers)
-        for index, (command, port) in enumerate(zip(commands, free_ports(spec), strict=True)):
+        for index, (command, port) in enumerate(zip(commands, ports, strict=True)):
             own_log = log.with_stem(f"{log.stem}-{index}") if index else log
             address = "--host", HOST, "--port", str(port)
             with own_log.open("ab") as output:
@@ -116,6 +117,19 @@ def free_ports(spec: LaunchSpec) -> list[int]:
                 ) from None
             ports.append(int(probe.getsockname()[1]))
     return ports
+
+
+@contextlib.contextmanager
+def _reserved(port: int) -> Iterator[int]:
+    """Two launches would both find a port free while their vLLMs start, and then share it."""
+    with socket.socket(socket.AF_UNIX) as token:
+        try:
+            token.bind(f"\0kvgauge-port-{port}")  # A name that goes when its process does.
+        except OSError:
+            raise InputError(
+                f"Another kvgauge is launching a server on port {port}. Choose another --port."
+            ) from None
+        yield port
 
 
 async def _wait_until_ready(servers: Sequence[Launched]) -> None:

@@ -11,7 +11,7 @@ CLEAN = [token(), token(""), token(), token(finish="length"), ending(5, 4)]
 
 def read(*reads):
     calls = []
-    stream = Stream(lambda: calls.append("start"), lambda: calls.append("end"))
+    stream = Stream(8, lambda: calls.append("start"), lambda: calls.append("end"))
     for data in reads:
         stream.feed(data)
     stream.close("lost")
