@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 export VLLM_NO_USAGE_STATS := 1
 export DO_NOT_TRACK := 1
 
-.PHONY: setup setup-gpu demo paper-a100 paper-virtual node quick lint test bench study study-workloads \
+.PHONY: setup setup-gpu demo paper-a100 paper-virtual node quick lint test bench peers bench-peers study-answer check-install study study-workloads \
 	study-predictions study-gate study-gate-errors study-gpu-data \
 	study-congestion study-diagnoses study-tuning
 
@@ -52,7 +52,30 @@ test: lint
 
 bench: setup
 	$(BIN)/python scripts/bench_client.py
+	$(BIN)/python scripts/bench_commands.py
 	$(BIN)/python scripts/bench_planning.py $(ARGS)
+
+# Each peer gets an environment of its own, since their requirements clash.
+PEERS ?= results/peers
+peers: $(PEERS)/aiperf/bin/aiperf $(PEERS)/guidellm/bin/guidellm
+
+$(PEERS)/aiperf/bin/aiperf:
+	$(PYTHON) -m venv $(PEERS)/aiperf
+	$(PEERS)/aiperf/bin/pip install --quiet aiperf==0.13.0
+
+$(PEERS)/guidellm/bin/guidellm:
+	$(PYTHON) -m venv $(PEERS)/guidellm
+	$(PEERS)/guidellm/bin/pip install --quiet torch==2.13.0 guidellm==0.8.1
+
+bench-peers: setup peers
+	$(BIN)/python scripts/bench_peers.py $(PEERS) $(ARGS)
+
+study-answer: setup peers
+	$(BIN)/python scripts/study_answer.py $(PEERS)
+
+check-install: ARGS ?= python3.11 python3.12 python3.13
+check-install: setup
+	scripts/check_install.sh $(ARGS)
 
 study: setup
 	$(BIN)/python scripts/study_accuracy.py

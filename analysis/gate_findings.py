@@ -28,7 +28,7 @@ from analysis.decide.terms import (
 from analysis.evidence import Level, levels_of, runs_in
 from analysis.report.comparison import comparison_warnings
 from analysis.report.soak import soak_warnings
-from analysis.run.checksums import SUMS, data_files, digest, read_sums, verify
+from analysis.run.checksums import SUMS, data_files, digest, read_sums, settle, verify
 from analysis.run.probe import Probe, read_probe
 from analysis.run.schema import Run
 from analysis.run.soak import read_soak
@@ -89,6 +89,7 @@ class GateFindings:
 
 
 def verified(folder: Path) -> Gate:
+    settle(folder, GATE)
     gate = read_gate(folder)
     verify(folder, [GATE, *gate.finished])
     return gate

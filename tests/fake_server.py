@@ -34,13 +34,14 @@ def reply(status, body):
 class FakeServer:
     """Set attributes to change its behaviour; replace `generate` or `metrics` for more."""
 
-    def __init__(self, tls=None):
+    def __init__(self, tls=None, port=0):
+        self.hangs_up, self.scrape_s = True, 0
         self.model, self.max_model_len, self.key = "fake", 4096, None
         self.ttft_s, self.gap_s, self.idle_close_s = 0.01, 0.002, None
         self.bodies, self.arrivals, self.reply_elsewhere = [], [], 404
         self.open = self.peak_open = self.generated = self.others_running = 0
         self._loop = asyncio.new_event_loop()
-        start = asyncio.start_server(self._serve, "127.0.0.1", 0, ssl=tls, backlog=4096)
+        start = asyncio.start_server(self._serve, "127.0.0.1", port, ssl=tls, backlog=4096)
         self._listener = self._loop.run_until_complete(start)
         port = self._listener.sockets[0].getsockname()[1]
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
@@ -89,6 +90,8 @@ class FakeServer:
                 headers = {k.lower(): v for k, v in (line.split(": ", 1) for line in lines)}
                 body = await reader.readexactly(int(headers.get("content-length", 0)))
                 await self._route(first.split()[1], headers, body, writer)
+                if self.hangs_up and headers.get("connection") == "close":
+                    return
 
     async def _route(self, path, headers, body, writer):
         if (
@@ -101,6 +104,7 @@ class FakeServer:
             card = {"id": self.model, "max_model_len": self.max_model_len}
             writer.write(reply(200, {"data": [card]}))
         elif path == "/metrics":
+            await asyncio.sleep(self.scrape_s)
             writer.write(self.metrics())
         elif path.endswith("/completions"):
             self.arrivals.append(time.monotonic())

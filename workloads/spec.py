@@ -15,12 +15,16 @@ from workloads.tables import Table
 from workloads.traffic import Source, Synthetic
 
 MAX_TURNS = 100
+MAX_INLINE_CHARACTERS = 10_000
 _FILE_NAME = re.compile(r"\.(toml|csv|tsv|txt|jsonl?|ndjson|gz|parquet)$", re.IGNORECASE)
 
 
 def open_source(argument: str, folder: Path = Path(), **settings: object) -> Source:
     """Files are looked for from `folder`. `settings` are added to the argument's own."""
-    text = argument.strip()
+    if len(text := argument.strip()) > MAX_INLINE_CHARACTERS:
+        raise InputError(
+            f"The workload is over {MAX_INLINE_CHARACTERS:,} characters. Put it in a TOML file."
+        )
     head, rest = text, ""
     if not os.path.exists(folder / text) and (found := re.search(r",\s*[\w-]+\s*=", text)):
         head, rest = text[: found.start()].strip(), text[found.start() :]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from analysis.decide.faults import DETECTORS, LEAST_COST, Case, Finding, Kind, slots_for
+from analysis.decide.case import LEAST_COST, Case, Finding, Kind
+from analysis.decide.faults import DETECTORS, slots_for
 from analysis.run.reader import StageData
 
 # What each can bring about. An effect never ranks above its cause, whose cure may be its own.

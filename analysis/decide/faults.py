@@ -1,41 +1,22 @@
 """The detectors. Each looks at one stage, and says what it saw, what that costs and what to try."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal
 
 import numpy as np
 import pandas as pd
 
+from analysis.decide.case import LEAST_COST, Case, Finding
 from analysis.measure.cache import rounding_share
 from analysis.measure.cycle import cycle
 from analysis.measure.engines import engines, imbalance
 from analysis.measure.gpus import HEAT_AND_BRAKES
 from analysis.measure.stability import stability
-from analysis.measure.stalls import Stalls, counted, recomputed_share, stalls
-from analysis.measure.steady import steady
-from analysis.measure.tails import FEWEST, Tail, client_tails, server_tails
-from analysis.measure.watched import FULL, Counters
+from analysis.measure.stalls import counted, recomputed_share
+from analysis.measure.tails import FEWEST
+from analysis.measure.watched import FULL
 from analysis.report.wording import figure_name, number, seconds
-from analysis.run.reader import StageData
 
-Kind = Literal[
-    "throttling",
-    "front_end",
-    "kv_leak",
-    "uneven_engines",
-    "idle_gpu",
-    "block_rounding",
-    "growing_queue",
-    "head_of_line",
-    "eviction",
-    "tail",
-]
-# A finding that costs less is left out.
-LEAST_COST = 0.05
 _LONG_TAIL, _NOTICEABLE_S = 8, 0.1
-_TIGHT_KV = 0.85
 _TAIL_CURES = {
     "queueing": "Bursts outrun the server. Add a replica, or smooth the arrivals; `kvgauge plan` "
     "says how many it takes.",
@@ -44,56 +25,6 @@ _TAIL_CURES = {
     "stalls": "Requests are preempted. Try --watermark 0.05, or a lower --max-num-seqs.",
     None: "Send the same traffic with `kvgauge run`, whose timings show where the time goes.",
 }
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: Kind
-    # The share that it takes: of the server's capacity, or of the time that users wait.
-    cost: float
-    of: Literal["capacity", "waiting"]
-    evidence: str
-    cure: str
-
-
-@dataclass(frozen=True)
-class Case:
-    """A stage, and what several detectors want of it."""
-
-    data: StageData
-
-    @cached_property
-    def counters(self) -> Counters:
-        return Counters(self.data)
-
-    @cached_property
-    def stalls(self) -> Stalls | None:
-        return stalls(self.data) if self.data.requests.chunks.sum() else None
-
-    @cached_property
-    def timed(self) -> pd.DataFrame:
-        """The requests whose latency is the server's doing: not of a backlog, nor of the start."""
-        stage = self.data.stage
-        if stage.load.backlog or not (self.stalls and (held := steady(self.data.requests, stage))):
-            return self.data.requests[:0]
-        rows = self.stalls.requests
-        return rows[rows.request.isin(held.requests.index) & (rows.status == "ok")]
-
-    @cached_property
-    def tails(self) -> dict[str, Tail]:
-        return (
-            client_tails(self.stalls, self.timed)
-            if self.stalls
-            else server_tails(self.data.histogram)
-        )
-
-    @cached_property
-    def busy(self) -> pd.DataFrame:
-        return self.data.scrapes[self.data.scrapes.running > 0]
-
-    @property
-    def kv_is_tight(self) -> bool:
-        return bool(self.busy.kv_usage.quantile(0.75) > _TIGHT_KV)
 
 
 def _throttling(case: Case) -> Iterator[Finding]:

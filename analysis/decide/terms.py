@@ -14,6 +14,7 @@ from analysis.decide.endurance import Limits
 from analysis.decide.expected import Expected
 from analysis.decide.promise import parse_promises
 from analysis.measure.statistic import tail_of
+from analysis.run.manifest import check_version
 from analysis.run.schema import Capacity, Run, Settings
 from analysis.theory.catalogue import Card
 from workloads.errors import InputError
@@ -219,15 +220,10 @@ class Gate(Struct, kw_only=True):
     history: list[str] = []
 
 
-class _Version(Struct):
-    gate_version: int
-
-
 def read_gate(folder: Path) -> Gate:
     try:
         text = (folder / GATE).read_bytes()
-        if msgspec.json.decode(text, type=_Version).gate_version > GATE_VERSION:
-            raise InputError(f"{folder} is from a newer kvgauge. Upgrade to read it.")
+        check_version(folder, text, "gate_version", GATE_VERSION)
         return msgspec.json.decode(text, type=Gate)
     except FileNotFoundError:
         raise InputError(

@@ -1,8 +1,8 @@
 """Search vLLM's settings in the simulator for the highest rate within the SLOs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -147,12 +147,12 @@ class Tuner:
         return self._tried[key]
 
     def finalists(self) -> list[Simulated]:
-        """Those that beat the present settings, the best first. One setting changes at a time."""
+        """Those that beat the present settings, the best first."""
         best = self.base
         for _ in range(_PASSES):
             before = best
-            for name, values in self._axes():
-                rivals = (replace(best, **{name: value}) for value in values)
+            for moves in self._moves():
+                rivals = (replace(best, **changes) for changes in moves(best))
                 # vLLM refuses more slots than tokens.
                 rivals = (
                     replace(t, max_num_seqs=min(t.max_num_seqs, t.token_budget)) for t in rivals
@@ -182,6 +182,24 @@ class Tuner:
         """The longest request must still fit."""
         usable = (self.setup.capacity.kv_tokens or 0) // tuning.block_size * tuning.block_size
         return self.demand.traffic.workload.longest <= usable
+
+    def _moves(self) -> Iterator[Callable[[Tuning], list[dict[str, Any]]]]:
+        """Each setting alone, and then two that trade against each other.
+
+        Fewer slots leave room in a step for a larger budget, though neither change gains alone.
+        """
+        axes = dict(self._axes())
+
+        def alone(name: str, _: Tuning) -> list[dict[str, Any]]:
+            return [{name: value} for value in axes[name]]
+
+        def together(best: Tuning) -> list[dict[str, Any]]:
+            larger = [budget for budget in _BUDGETS if budget > best.token_budget][:1]
+            fewer = [slots for slots in axes["max_num_seqs"] if slots < best.max_num_seqs]
+            return [{"token_budget": b, "max_num_seqs": s} for b in larger for s in fewer]
+
+        yield from (partial(alone, name) for name in axes)
+        yield together
 
     def _axes(self) -> Iterator[tuple[str, Sequence[Any]]]:
         unlimited = msgspec.structs.replace(self.setup.capacity, max_num_seqs=None)

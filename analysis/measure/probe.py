@@ -9,7 +9,6 @@ from analysis.measure.interval import Estimate, sectioned
 from analysis.run.probe import Probe, Reading, Task, Timed
 
 HOST_COPIES: tuple[Task, ...] = ("to_gpu", "from_gpu")
-# A healthy GPU sits at its power cap all through a matrix product.
 
 Key = TypeVar("Key")
 

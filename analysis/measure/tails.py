@@ -47,13 +47,16 @@ def parts_of(requests: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(dict(zip(PARTS, columns, strict=True)))
 
 
-def client_tails(seen: Stalls, requests: pd.DataFrame) -> dict[str, Tail]:
-    """`requests` are some of those of `seen`."""
+def client_tails(seen: Stalls, streamed: pd.DataFrame, requests: pd.DataFrame) -> dict[str, Tail]:
+    """Of `requests`, which are some of `streamed`. Past the first token, of those in `seen`."""
     if len(requests) < FEWEST:
         return {}
-    parts = parts_of(seen.requests).loc[requests.index]
-    all_s = float(parts.to_numpy().sum())
-    tails = {"ttft": _split(parts[list(PARTS[:2])], all_s), "e2e": _split(parts, all_s)}
+    parts = parts_of(streamed.assign(stalled_s=seen.requests.stalled_s)).loc[requests.index]
+    all_s = float((requests.last_token_s - requests.scheduled_s).sum())
+    tails = {"ttft": _split(parts[list(PARTS[:2])], all_s)}
+    if len(parts := parts.dropna()) < FEWEST:
+        return tails
+    tails["e2e"] = _split(parts, all_s := float(parts.to_numpy().sum()))
     if len(gaps_s := seen.gaps_s) >= FEWEST:
         # A gap that is longer than the usual, and no stall, is a step that held someone's prompt.
         decode_s = gaps_s.clip(max=np.median(gaps_s))
@@ -63,7 +66,7 @@ def client_tails(seen: Stalls, requests: pd.DataFrame) -> dict[str, Tail]:
             "decode": decode_s,
             "stalls": more_s * seen.stalled,
         }
-        tails["itl"] = _split(pd.DataFrame(gaps), all_s * len(seen.requests) / len(requests))
+        tails["itl"] = _split(pd.DataFrame(gaps), all_s * len(seen.requests) / len(parts))
     return {name: tails[name] for name in ("ttft", "itl", "e2e") if name in tails}
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from analysis.decide.case import Finding
 from analysis.decide.diagnosis import Diagnosis
-from analysis.decide.faults import Finding
 from analysis.measure.tails import PARTS, by_length
 from analysis.report.page import WIDTH, Plot
 from analysis.report.wording import MISSING, Headline, Table, figure_name, number, seconds
@@ -142,6 +142,8 @@ def latency_tables(found: Diagnosis) -> list[Table]:
         if parts
         else "From the server's histograms, so only as fine as their buckets."
     )
+    if (seen := found.case.stalls) and len(seen.requests) < len(found.case.streamed):
+        note += f" All but TTFT are from {len(seen.requests):,} of the requests."
     headers = ["Time", "p50", "p99", "Ratio", *(part.capitalize() for part in parts)]
     lengths = [
         [

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from analysis.run.manifest import save_json
 from analysis.run.probe import PROBE
 from analysis.run.profile import PROFILE
 from analysis.run.schema import COLUMNS, MANIFEST, TOKEN_GAPS
@@ -34,7 +35,24 @@ def read_sums(folder: Path) -> dict[str, str]:
 
 def seal(folder: Path, part: str) -> None:
     """Add a file, or the data in a folder. What is already there keeps its checksum."""
-    sums = read_sums(folder) | {str(p.relative_to(folder)): digest(p) for p in _files(folder, part)}
+    _add(folder, {str(p.relative_to(folder)): digest(p) for p in _files(folder, part)})
+
+
+def save_sealed(folder: Path, name: str, record: object) -> None:
+    """Two files cannot change at once, so the checksum goes first and `settle` does the rest."""
+    save_json(draft := folder / f"{name}.next", record)
+    _add(folder, {name: digest(draft)})
+    settle(folder, name)
+
+
+def settle(folder: Path, name: str) -> None:
+    """Finish a `save_sealed` that was killed half-way."""
+    if (draft := folder / f"{name}.next").exists() and digest(draft) == read_sums(folder).get(name):
+        draft.replace(folder / name)
+
+
+def _add(folder: Path, more: dict[str, str]) -> None:
+    sums = read_sums(folder) | more
     draft = folder / f"{SUMS}.new"
     draft.write_bytes(os.fsencode("".join(f"{sums[name]}  {name}\n" for name in sorted(sums))))
     draft.replace(folder / SUMS)

@@ -9,14 +9,19 @@ from analysis.run.schema import FORMAT_VERSION, MANIFEST, Run
 from workloads.errors import InputError
 
 
-class _Version(msgspec.Struct):
-    format_version: int
-
-
-def check_version(path: Path, text: bytes) -> int:
-    if (version := msgspec.json.decode(text, type=_Version).format_version) > FORMAT_VERSION:
+def check_version(
+    path: Path, text: bytes | str, key: str = "format_version", newest: int = FORMAT_VERSION
+) -> int:
+    """Before a record is decoded, since a newer one may be laid out otherwise."""
+    head = msgspec.json.decode(text, type=msgspec.defstruct("Head", [(key, int)]))
+    if (version := int(getattr(head, key))) > newest:
         raise InputError(f"{path} has format {version}, from a newer kvgauge. Upgrade to read it.")
     return version
+
+
+def whole_lines(text: bytes) -> bytes:
+    """A kill, or a full disk, can tear the last one."""
+    return text[: text.rfind(b"\n") + 1]
 
 
 def read_manifest(folder: Path) -> Run:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from analysis.run.manifest import check_version
 from analysis.run.schema import Gpu
 from workloads.errors import InputError
 
@@ -111,15 +112,9 @@ class Probe(Struct, frozen=True, kw_only=True):
         return f"Rehearsal: the GPU readings are {source}, and torch ran on the CPU, not a GPU."
 
 
-class _Version(Struct):
-    probe_version: int
-
-
 def read_probe(path: Path) -> Probe:
     """From its file, or from the folder that has one."""
     path = path / PROBE if path.is_dir() else path
-    if read_kept(path, _Version).probe_version > PROBE_VERSION:
-        raise InputError(f"{path} is from a newer kvgauge. Upgrade to read it.")
     return read_kept(path, Probe)
 
 
@@ -129,6 +124,8 @@ def read_kept(path: Path, kind: type[Kept]) -> Kept:
         with path.open("rb") as file:
             if len(text := file.read(_MAX_BYTES + 1)) > _MAX_BYTES:
                 raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB")
+        if kind is Probe:
+            check_version(path, text.decode("utf-8-sig"), "probe_version", PROBE_VERSION)
         return msgspec.json.decode(text.decode("utf-8-sig"), type=kind)
     except OSError as error:
         raise InputError(

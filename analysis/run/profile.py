@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from analysis.run.manifest import check_version
 from analysis.run.schema import Gpu, Server
 from workloads.errors import InputError
 
@@ -78,10 +79,6 @@ class Profile(Struct, frozen=True, kw_only=True):
     timings: tuple[Timing, ...] = ()
 
 
-class _Version(Struct):
-    profile_version: int
-
-
 def read_profile(path: Path) -> Profile:
     """From its file, or from the folder of a run that has one."""
     path = path / PROFILE if path.is_dir() else path
@@ -89,8 +86,7 @@ def read_profile(path: Path) -> Profile:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB")
         text = path.read_text(encoding="utf-8-sig")
-        if msgspec.json.decode(text, type=_Version).profile_version > PROFILE_VERSION:
-            raise InputError(f"{path} is from a newer kvgauge. Upgrade to read it.")
+        check_version(path, text, "profile_version", PROFILE_VERSION)
         profile = msgspec.json.decode(text, type=Profile)
         _check(profile)
     except OSError as error:

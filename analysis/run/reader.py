@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from analysis.run.manifest import read_manifest
+from analysis.run.manifest import read_manifest, whole_lines
 from analysis.run.profile import PROFILE, Profile, read_profile
 from analysis.run.schema import COLUMNS, MANIFEST, TOKEN_GAPS, Capacity, Run, Stage, column_kinds
 from workloads.errors import InputError
@@ -127,9 +127,7 @@ def _table(folder: Path, name: str, version: int) -> pd.DataFrame:
     path, kinds = folder / f"{name}.csv", column_kinds(name)
     if name == "histogram" and version < 4:
         return pd.DataFrame(columns=list(kinds)).astype(kinds)
-    text = path.read_bytes()
-    whole_lines = io.BytesIO(text[: text.rfind(b"\n") + 1])  # A kill can tear the last one.
-    table = pd.read_csv(whole_lines, dtype=kinds)
+    table = pd.read_csv(io.BytesIO(whole_lines(path.read_bytes())), dtype=kinds)
     if version == 1:
         table = table.assign(**_ADDED_IN_2.get(name, {}))
     if missing := kinds.keys() - set(table.columns):

@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from analysis.run.manifest import check_version, whole_lines
 from analysis.run.schema import Load, Run
 from workloads.errors import InputError
 
@@ -62,16 +63,11 @@ class Soak(Struct, kw_only=True):
     errors: tuple[Errors, ...] = ()
 
 
-class _Version(Struct):
-    soak_version: int
-
-
 def read_soak(folder: Path) -> tuple[Soak, list[Lap]]:
     try:
         text = (folder / SOAK).read_bytes()
-        if msgspec.json.decode(text, type=_Version).soak_version > SOAK_VERSION:
-            raise InputError(f"{folder} is from a newer kvgauge. Upgrade to read it.")
-        laps = msgspec.json.Decoder(Lap).decode_lines(_whole_lines(folder))
+        check_version(folder, text, "soak_version", SOAK_VERSION)
+        laps = msgspec.json.Decoder(Lap).decode_lines(whole_lines((folder / LAPS).read_bytes()))
         return msgspec.json.decode(text, type=Soak), laps
     except (OSError, msgspec.DecodeError) as error:
         raise InputError(f"The soak in {folder} is damaged ({error}). Restore a copy.") from None
@@ -79,10 +75,5 @@ def read_soak(folder: Path) -> tuple[Soak, list[Lap]]:
 
 def append_lap(folder: Path, lap: Lap) -> None:
     with (folder / LAPS).open("ab") as file:
-        file.truncate(len(_whole_lines(folder)))
+        file.truncate(len(whole_lines((folder / LAPS).read_bytes())))
         file.write(msgspec.json.encode(lap) + b"\n")
-
-
-def _whole_lines(folder: Path) -> bytes:
-    text = (folder / LAPS).read_bytes()
-    return text[: text.rfind(b"\n") + 1]  # A kill can tear the last one.

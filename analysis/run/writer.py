@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from analysis.run.manifest import save_json
+from analysis.run.manifest import save_json, whole_lines
 from analysis.run.schema import COLUMNS, MANIFEST, TOKEN_GAPS, RequestRow, Run
 from workloads.errors import InputError
 
@@ -68,7 +68,7 @@ class RunWriter:
         for table, columns in COLUMNS.items():
             with (folder / f"{table}.csv").open("a+b") as file:
                 file.seek(0)
-                if not file.truncate(file.read().rfind(b"\n") + 1):  # A kill can tear a line.
+                if not file.truncate(len(whole_lines(file.read()))):
                     file.write(",".join(columns).encode() + b"\n")
         with (folder / "requests.csv").open(encoding="utf-8", newline="") as rows:
             chunks = sum(int(row["chunks"]) for row in csv.DictReader(rows))

@@ -1,10 +1,6 @@
 """`kvgauge congestion`: from its options to findings, with or without a server, and a report."""
 
-import asyncio
-import contextlib
 from pathlib import Path
-
-import uvloop
 
 from analysis.congestion_findings import SATURATED, Congestion, Terms, expected, observed
 from analysis.report import congestion as report
@@ -20,7 +16,6 @@ from harness.cli.output import announce
 from harness.cli.sources import check_fits, fitted, refuse_unused, source
 from harness.experiments.congestion import ColdSaturation, conduct_congestion
 from harness.experiments.interrupts import Interrupts
-from harness.experiments.progress import say
 from workloads.errors import InputError
 from workloads.restore import Restore
 
@@ -81,11 +76,7 @@ def _live(given: Given, terms: Terms, folder: Path) -> int:
             await conduct_congestion(session, folder, terms, interrupts)
 
     with claimed(folder):
-        with contextlib.suppress(asyncio.CancelledError):
-            uvloop.run(work())
-        if not (folder / SATURATED / MANIFEST).exists():
-            say("Stopped before anything was measured.")
-            return 3
+        recording.run_until_stopped(work(), folder / SATURATED / MANIFEST)
         return _conclude(observed(folder, profile, terms), folder, given)
 
 

@@ -1,8 +1,9 @@
 """Keep a gate's folder: its manifest, the evidence that is brought into it, and their checksums."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from analysis.decide.terms import (
@@ -16,12 +17,12 @@ from analysis.decide.terms import (
     StageTerms,
 )
 from analysis.gate_findings import verified
-from analysis.run.checksums import data_files, seal
-from analysis.run.manifest import save_json
+from analysis.run.checksums import data_files, save_sealed, seal
 from analysis.run.schema import MANIFEST
 from harness.cli.folders import command_to_repeat
 from harness.cli.policy_file import PolicyFile
-from harness.experiments.session import is_complete, now, versions
+from harness.experiments.provenance import now, versions
+from harness.experiments.session import is_complete
 from workloads.errors import InputError
 
 _SET_ASIDE = "set.aside"  # No stage's name.
@@ -69,15 +70,16 @@ def recorded_parts(arguments: Sequence[str], file: PolicyFile) -> list[Part]:
     for name, how in file.how.items():
         if how.baseline_folder and f"{name}/{SIDES[1]}" in sources:
             sources[f"{name}/{SIDES[0]}"] = how.baseline_folder
-    return [Part(place, path, *_origin(path)) for place, path in sources.items()]
+    once = cache(verified)
+    return [Part(place, path, *_origin(path, once)) for place, path in sources.items()]
 
 
-def _origin(source: Path) -> tuple[Gate | None, bool]:
+def _origin(source: Path, check: Callable[[Path], Gate]) -> tuple[Gate | None, bool]:
     """Evidence inside a gate's folder must match that gate's checksums."""
     source = source.resolve()
     for folder in source.parents:
         if (folder / GATE).exists():
-            gate = verified(folder)
+            gate = check(folder)
             return gate, source.relative_to(folder).parts[0] in gate.finished
     return None, True
 
@@ -105,8 +107,7 @@ class GateFolder:
         self._save()
 
     def _save(self) -> None:
-        save_json(self.folder / GATE, self.gate)
-        seal(self.folder, GATE)
+        save_sealed(self.folder, GATE, self.gate)
 
     def finish(self, stage: str) -> None:
         seal(self.folder, stage)

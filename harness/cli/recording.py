@@ -1,6 +1,7 @@
 """Check runs, record them, and then tell the user what they show."""
 
 import asyncio
+import contextlib
 from collections.abc import Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,6 +10,7 @@ import typer
 import uvloop
 
 from analysis.report.wording import duration
+from analysis.run.schema import MANIFEST
 from analysis.run.suite import SUITE_MANIFEST
 from harness.cli.options import Given
 from harness.cli.output import print_json, print_line, print_table
@@ -41,15 +43,19 @@ def check(sessions: Mapping[str, Session], given: Given, known: Sequence[str] = 
         say(f"{len(sessions)} runs will take roughly {duration(_plan(sessions)['duration_s'])}.")
 
 
+def run_until_stopped(work: Coroutine[None, None, object], *evidence: Path) -> None:
+    """Ctrl-C is no error, unless it came before any of the `evidence` was written."""
+    with contextlib.suppress(asyncio.CancelledError):
+        uvloop.run(work)
+    if not any(path.exists() for path in evidence):
+        say("Stopped before anything was measured.")
+        raise typer.Exit(3)
+
+
 def record(
     work: Coroutine[None, None, None], folder: Path, report_in: Path | None, given: Given
 ) -> NoReturn:
-    try:
-        uvloop.run(work)
-    except asyncio.CancelledError:
-        if not (folder / SUITE_MANIFEST).exists():
-            say("Stopped before anything was measured.")
-            raise typer.Exit(3) from None
+    run_until_stopped(work, folder / MANIFEST, folder / SUITE_MANIFEST)
 
     # Imported only now, so that pandas does not delay the first request.
     from harness.cli.conclusion import conclude

@@ -1,10 +1,6 @@
 """`kvgauge soak`: from its options to a session, and from its folder to a verdict."""
 
-import asyncio
-import contextlib
 from pathlib import Path
-
-import uvloop
 
 from analysis.decide.endurance import USUAL_S, Endurance, Limits, judge_endurance
 from analysis.measure.drift import FEWEST_LAPS
@@ -59,11 +55,7 @@ def run_soak(given: Given) -> int:
             if not await conduct_soak(session, soaking, interrupts):
                 say(f"To go on: kvgauge soak --resume {soaking.folder}")
 
-    with contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(work())
-    if not (soaking.folder / SOAK).exists():
-        say("Stopped before anything was measured.")
-        return 3
+    recording.run_until_stopped(work(), soaking.folder / SOAK)
     return conclude_soak(soaking.folder, soaking.folder, given["as_json"])
 
 

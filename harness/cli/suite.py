@@ -10,7 +10,8 @@ from analysis.run.suite import SUITE_MANIFEST, Suite
 from harness.cli import experiments, folders, recording
 from harness.cli.options import Given
 from harness.cli.suite_file import Planned, read_suite_file
-from harness.experiments.session import Session, is_complete, now
+from harness.experiments.provenance import now
+from harness.experiments.session import Session, is_complete
 from harness.experiments.suite import check_resumable, conduct_suite
 from harness.servers.command import LaunchSpec
 from harness.telemetry.cuda_order import visible_uuids

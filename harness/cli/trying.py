@@ -1,12 +1,8 @@
 """`kvgauge plan --url`: record the live stages, and add what they showed to the plan."""
 
-import asyncio
-import contextlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import uvloop
 
 from analysis.decide.plan import Plan
 from analysis.decide.trial import BRACKET
@@ -17,13 +13,12 @@ from analysis.report.summary import summary
 from analysis.report.wording import Headline, number
 from analysis.run.reader import load_run
 from analysis.run.schema import MANIFEST
-from harness.cli import settings
+from harness.cli import recording, settings
 from harness.cli.conclusion import conclude
 from harness.cli.kinds import OF_THE_MODEL
 from harness.cli.planning import NO_QUESTION, Planner, report
 from harness.cli.sources import check_times, refuse_unused, source
 from harness.experiments.profiles import reference_in
-from harness.experiments.progress import say
 from harness.experiments.session import conduct
 from harness.experiments.trials import LivePlan
 from workloads.errors import InputError
@@ -49,11 +44,8 @@ def try_live(planner: Planner, out: Path) -> int:
     experiment = LivePlan(planner, reference, estimated, given["verify"], given["duration"])
     server = {name: given[name] for name in given.keys() - set(settings.LAUNCH_OPTIONS)}
     server |= {"out": out / _LIVE, "model": None if estimated else given["model"]}
-    with contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(conduct(settings.session("plan", server, [chosen], experiment)))
-    if not (out / _LIVE / MANIFEST).exists():
-        say("Stopped before anything was measured.")
-        return 3
+    session = settings.session("plan", server, [chosen], experiment)
+    recording.run_until_stopped(conduct(session), session.folder / MANIFEST)
     if not experiment.made:
         return conclude(out / _LIVE, None, given["as_json"])
     (plan,), found = experiment.made, analyse(load_run(out / _LIVE))

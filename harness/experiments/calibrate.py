@@ -1,7 +1,6 @@
 """Calibrate: choose which steps to time, within the time allowed, and fit a profile to them."""
 
 import math
-from datetime import UTC, datetime
 from itertools import count
 from statistics import median
 from time import monotonic
@@ -13,6 +12,7 @@ from analysis.theory.fitting import TILE_EDGES, fit, held_out_error
 from harness.experiments.bench import Bench
 from harness.experiments.prepare import learn
 from harness.experiments.progress import activity, say
+from harness.experiments.provenance import now
 from harness.experiments.rig import Rig
 from harness.experiments.stopwatch import PHASES, Stopwatch, Uncalibrated, chunks
 from workloads.draws import Draw
@@ -52,7 +52,7 @@ async def calibrate(bench: Bench, slots: int, context: int, began: float) -> Pro
         context_tokens=context,
         server=bench.run.server,
         gpus=bench.run.gpus,
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        created=now(),
         server_time_s=server_time_s,
         timings=tuple(timer.timings),
     )

@@ -1,9 +1,7 @@
 """Record what a node's GPUs are and how fast they run, or rehearse doing so."""
 
 import os
-import platform
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from importlib import metadata, util
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from analysis.run.probe import PROBE, SIMULATED, Health, Probe, Reading, Sample,
 from analysis.run.schema import Gpu
 from analysis.theory.boards import BOARDS
 from analysis.theory.catalogue import Card
+from harness.experiments import provenance
 from harness.experiments.probe_process import Outcome, run_torch
 from harness.telemetry import cuda_order, inventory, nvml
 from harness.telemetry.gpus import named_gpus
@@ -71,9 +70,8 @@ def _untimed(
 ) -> Probe:
     if gpus and readings:
         raise InputError("--gpus names real GPUs, and a rehearsal uses none. Leave one out.")
-    versions = {"kvgauge": metadata.version("kvgauge"), "python": platform.python_version()}
-    versions |= {each.name: each.version for each in metadata.distributions(name="torch")}
-    started = datetime.now(UTC).isoformat(timespec="seconds")
+    torch = {each.name: each.version for each in metadata.distributions(name="torch")}
+    started, versions = provenance.now(), provenance.versions() | torch
     if readings is None:
         found = _local(gpus, count)
         return Probe(command=(), started=started, versions=versions, origin="nvml", gpus=found)

@@ -15,6 +15,7 @@ from typing import IO
 import msgspec
 
 from analysis.report.wording import duration
+from analysis.run.manifest import whole_lines
 from analysis.run.probe import Sample, Task, Timed
 from analysis.run.schema import Gpu
 from harness.experiments.progress import activity
@@ -86,7 +87,7 @@ def run_torch(gpus: Sequence[Gpu], label: str) -> Outcome:
 
 def _new_events(lines: IO[bytes]) -> list[Event]:
     text = lines.read()
-    whole = text[: text.rfind(b"\n") + 1]
+    whole = whole_lines(text)
     lines.seek(len(whole) - len(text), os.SEEK_CUR)
     marked = (line for line in whole.decode(errors="replace").split("\n") if line.startswith(MARK))
     return [msgspec.json.decode(line.removeprefix(MARK), type=Event) for line in marked]

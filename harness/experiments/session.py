@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import platform
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from functools import cache
-from importlib import metadata, util
+from importlib import util
 from pathlib import Path
 from time import monotonic
 from typing import Protocol
@@ -21,6 +19,7 @@ from harness.experiments import checks
 from harness.experiments.bench import Bench, Stopped
 from harness.experiments.interrupts import Interrupts
 from harness.experiments.progress import activity, say
+from harness.experiments.provenance import now, versions
 from harness.experiments.serving import SERVER_LOG, started
 from harness.machines.local import Machines, ThisMachine
 from harness.servers.client import connect
@@ -102,14 +101,6 @@ async def conduct(session: Session) -> None:
         if not is_complete(session.folder):
             async with servers_of(session, session.folder / SERVER_LOG) as launched:
                 await record(session, launched, interrupts)
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def versions() -> dict[str, str]:
-    return {"kvgauge": metadata.version("kvgauge"), "python": platform.python_version()}
 
 
 def is_complete(folder: Path) -> bool:

@@ -22,9 +22,10 @@ from harness.experiments import checks
 from harness.experiments.bench import Bench, Plan
 from harness.experiments.interrupts import Interrupts
 from harness.experiments.progress import say
+from harness.experiments.provenance import now
 from harness.experiments.resume import check_same
 from harness.experiments.serving import SERVER_LOG
-from harness.experiments.session import Session, now, record, servers_of
+from harness.experiments.session import Session, record, servers_of
 from harness.load.process import reserve_sockets
 from harness.servers.launch import Launched
 from harness.telemetry.nvml import ecc_errors

@@ -11,8 +11,8 @@ from time import monotonic
 import numpy as np
 import pandas as pd
 
+from analysis.decide.case import Case
 from analysis.decide.diagnosis import Diagnosis
-from analysis.decide.faults import Case
 from analysis.run.reader import StageData
 from analysis.run.schema import COLUMNS, Capacity, Load, Stage, column_kinds
 from harness.experiments.bench import Bench, Sampled

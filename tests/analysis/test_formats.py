@@ -31,3 +31,34 @@ def test_a_run_of_format_3_has_no_histograms_and_gives_the_figures_that_it_gave(
     assert (found["mu_measured"], *found["mu_interval"]) == pytest.approx(
         (30.37, 30.07, 30.67), abs=0.005
     )
+
+
+def test_a_run_of_format_4_gives_the_figures_that_it_gave(inline):
+    found = inline(f"report {FIXTURES / 'format-4'} --out new --json").json
+    assert (found["valid"], found["requests_ok"], found["output_tokens"]) == (True, 135, 5013)
+    assert found["ttft_s"]["p99"] == pytest.approx(0.07684938)
+
+
+def test_a_soak_of_version_1_gives_the_verdicts_that_it_gave(inline):
+    found = inline(f"report {FIXTURES / 'soak-1'} --out new --json").json
+    assert [each["verdict"] for each in found["criteria"]] == [
+        *["pass"] * 3,
+        "inconclusive",
+        *["pass"] * 4,
+    ]
+
+
+def test_a_probe_of_version_1_opens(inline):
+    found = inline(f"report {FIXTURES / 'probe-1'} --out new --json").json
+    assert (len(found["gpus"]), found["card"]) == (2, "a100-40gb")
+
+
+def test_a_gate_of_version_1_opens_even_if_it_was_killed_while_saving(inline, tmp_path):
+    shutil.copytree(FIXTURES / "gate-1", tmp_path / "old")
+    manifest = tmp_path / "old/gate.json"
+    earlier = manifest.read_text().replace('"stage-1"\n', "")
+    assert earlier != manifest.read_text()
+    manifest.rename(tmp_path / "old/gate.json.next")
+    manifest.write_text(earlier)
+    ((criterion,),) = (each["criteria"] for each in inline("report old --json").json["stages"])
+    assert (criterion["verdict"], criterion["value"]) == ("fail", pytest.approx(27.21952))

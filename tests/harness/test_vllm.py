@@ -19,6 +19,7 @@ from harness.servers.virtual.cards import CARDS
 from tests.command_line import alive, finish, has_rows, start, wait_until
 from tests.fitting import write_longbench
 from tests.profiles import write_profile
+from tests.ray_cluster import ON_LOOPBACK, two_nodes
 
 pytestmark = [pytest.mark.vllm, pytest.mark.alone]
 
@@ -215,6 +216,16 @@ def test_a_gate_holds_a_node_to_its_reference_and_then_soaks_it(kvgauge, url, pr
     assert result.json["cost"]["joules_per_token"] is None
     files = (path for path in (tmp_path / "g").rglob("*") if path.is_file())
     assert not any(b"very-secret" in path.read_bytes() for path in files)
+
+
+def test_two_ray_nodes_measure_the_mu_that_one_machine_does(kvgauge, url):
+    limits = "--max-num-seqs 40 --max-num-batched-tokens 256"
+    line = f"run --url {url} -w {KV_BOUND} --saturate --duration 9 {limits} --json"
+    here = kvgauge(line, env=KEY).json
+    with two_nodes() as (address, _):
+        there = kvgauge(f"{line} --ray {address}", env=KEY | ON_LOOPBACK).json
+    assert (there["valid"], there["limit"]) == (True, "kv_cache"), there["warnings"]
+    assert there["mu_measured"] == pytest.approx(here["mu_measured"], rel=0.05)
 
 
 def test_other_traffic_during_a_calibration_leaves_no_profile(url, tmp_path):

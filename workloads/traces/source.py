@@ -175,7 +175,7 @@ def _hashes(lists: Any, rows: Rows, size: int) -> Hashes:
         lists = pc.split_pattern_regex(bare, r"[,;\s]+")
     counts = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
     hashed = (counts > 0) & (rows.prompts > 0)
-    if not size or np.mean(np.abs(rows.prompts / size - counts)[hashed] > 1.5) > 0.5:
+    if not size or (np.abs(rows.prompts / size - counts)[hashed] > 1.5).sum() > hashed.sum() / 2:
         raise InputError(
             "how many tokens does each of hash_ids stand for? There is one for every "
             f"{rows.prompts[hashed].sum() / max(counts.sum(), 1):,.0f} tokens. Add "
