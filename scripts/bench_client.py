@@ -65,8 +65,9 @@ def too_much(stick: Yardstick) -> Results:
 
 def main() -> int:
     def node(tokens_per_s: int, per_write: int) -> tuple[str, str, float, dict[str, Any]]:
-        pace = {"ttft_ms": 100, "itl_ms": STREAMS / tokens_per_s * 1e3, "per_write": per_write}
-        flags = f"-w prompt=512,output={TOKENS} --duration {2 * TOKENS * pace['itl_ms'] / 1e3}"
+        itl_ms = STREAMS / tokens_per_s * 1e3 * TOKENS / (TOKENS - per_write)
+        pace = {"ttft_ms": 100, "itl_ms": itl_ms, "per_write": per_write}
+        flags = f"-w prompt=512,output={TOKENS} --duration {1.5 * TOKENS * itl_ms / 1e3}"
         return f"{tokens_per_s:,} tokens/s, {per_write} a write", flags, tokens_per_s / TOKENS, pace
 
     long = "128,000-token prompts", f"-w prompt=128000,output={TOKENS} --duration 10", 20, PACED

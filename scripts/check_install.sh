@@ -33,3 +33,7 @@ for python in "$@"; do
   echo "passed: $out, installed from the wheel and from git"
   sources=("${sources[1]}" "${sources[0]}")
 done
+
+env/bin/pip install "$(echo "$scratch"/kvgauge-*.whl)[vllm]"
+env/bin/kvgauge validate "${card[@]}" "${job[@]}" --out virtual >/dev/null
+echo "passed: $out, on the virtual GPU with the vllm extra"

@@ -1,6 +1,7 @@
 """The experiments of `kvgauge run`: one load, one saturation, or a restore."""
 
 import dataclasses
+import math
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +20,9 @@ from workloads.traffic import Supply
 
 _LIFETIMES_EACH, _PATIENCE_EACH_S = 8, 600
 # Streams at once, and output tokens a second.
-_HEAVY_STREAMS, _HEAVY_RATE, _TIMED_ONE_IN = 1000, 20_000, 8
+_HEAVY_STREAMS, _HEAVY_RATE, _TIMED_ONE_IN = 1000, 20_000, 16
+# Of requests, so that over a hundred are timed.
+_FEWEST_TO_SAMPLE = 2000
 
 # Some imports wait: they load pandas and scipy, which a plain load does without until it is over.
 
@@ -33,8 +36,9 @@ class SingleLoad:
     def _is_heavy(self, workload: Workload) -> bool:
         load, tokens = self.load, workload.blended().moment(output=1)
         busy = (load.concurrency or 0) >= _HEAVY_STREAMS or (load.rate or 0) * tokens >= _HEAVY_RATE
-        expected = load.requests or (load.rate or 0) * (load.duration_s or 0) or load.concurrency
-        many = (expected or 0) >= _HEAVY_STREAMS
+        many = (
+            load.requests or (load.rate or math.inf) * (load.duration_s or 0)
+        ) >= _FEWEST_TO_SAMPLE
         return busy and many and tokens >= FEWEST_TOKENS and not workload.natural
 
     def _sending_s(self, workload: Workload) -> float:

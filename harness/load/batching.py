@@ -1,6 +1,6 @@
 """Read most of a heavy load's streams many tokens at a time, since waking is what a token costs.
 
-The kernel holds a batched stream's bytes until enough have come. Its first token and its last few
+The kernel holds a batched stream's bytes until enough have come. Its first token and its last
 are still read as they arrive, so only the gaps between its tokens are unknown.
 """
 
@@ -12,11 +12,11 @@ import struct
 # An answer that is shorter gains less than its own connection costs.
 FEWEST_TOKENS = 32
 # Each stream has its own size of batch, or streams that began together would all wake together.
-_TOKENS = (24, 56)
-_LAST_TOKENS = 2
+_TOKENS = (48, 144)
+_LAST_TOKENS = 1
 # Chunks differ in size, so a batch is taken to be a little smaller than it should be.
 _MARGIN = 0.9
-_MOST_BYTES = 16 << 10
+_MOST_BYTES = 32 << 10
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 

@@ -23,6 +23,7 @@ from workloads.draws import Draw
 _LEAD_S = 0.02
 _SHARED_LEAD_S = 0.25  # For several workers, which must agree on it.
 _TIMER_S = 0.001  # uvloop's resolution.
+_GATHER_S = 0.008  # Requests that are this close are made ready in one waking.
 _BURST = 16  # Requests opened in a row before the streams get a turn.
 _PAUSE_AFTER_FAILURE_S = 0.1
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
@@ -122,7 +123,7 @@ class Driver:
             if offset >= (self._load.duration_s or math.inf) or not self._sending:
                 return
             wait_s = began + offset - lead_s - monotonic()
-            if wait_s >= _TIMER_S or self.ledger.opened % _BURST == 0:
+            if wait_s >= _GATHER_S or self.ledger.opened % _BURST == 0:
                 await asyncio.sleep(max(wait_s, 0))
             self._open_next(began + offset)
 

@@ -6,6 +6,7 @@ import ipaddress
 import logging
 import os
 import socket
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import metadata
@@ -178,12 +179,14 @@ async def _start(node: dict[str, Any], stack: contextlib.ExitStack) -> _Remote:
 
 @contextlib.asynccontextmanager
 async def joined(address: str, workers: int | None, urls: Sequence[str]) -> AsyncIterator[Cluster]:
-    if not ray.is_initialized():
-        # Off the main thread, Ray leaves our signal handlers alone.
-        await asyncio.to_thread(_connect, address)
-    here = ray.get_runtime_context().get_node_id()
-    alive = sorted((n for n in ray.nodes() if n["Alive"]), key=lambda n: n["NodeID"] != here)
     with contextlib.ExitStack() as stack:
+        # Ray prints the cluster's troubles to stdout, which is for results.
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        # Off the main thread, it leaves our signal handlers alone.
+        await asyncio.to_thread(_connect, address)
+        stack.callback(ray.shutdown)
+        here = ray.get_runtime_context().get_node_id()
+        alive = sorted((n for n in ray.nodes() if n["Alive"]), key=lambda n: n["NodeID"] != here)
         nodes = list(await asyncio.gather(*(_start(node, stack) for node in alive)))
         others = [node.name for node in nodes[:workers] if node.name != socket.gethostname()]
         if others and any(map(_loopback, urls)):

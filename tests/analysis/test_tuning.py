@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from analysis.decide.slo import parse_slos
@@ -24,6 +26,13 @@ def test_settings_that_cannot_be_bettered_are_left(inline, tmp_path):
     write_profile(tmp_path / "p.json", cost=FLAT, kv_tokens=1024)
     result = inline("tune -w prompt=900,output=20 --slo 'ttft_p50<60s' --profile p.json")
     assert (result.code, "already the best" in result.out) == (0, True)
+
+
+def test_a_larger_budget_is_found_that_gains_only_with_fewer_slots(inline):
+    profile = Path(__file__).parents[1] / "fixtures/virtual-a100-twice-as-fast.json"
+    question = "-w prompt=100..700,output=10..30 --slo ttft_p90<250ms,tpot_p90<15ms"
+    best = inline(f"tune {question} --profile {profile} --json").json["best"]["settings"]
+    assert (best["token_budget"], best["max_num_seqs"]) == (384, 16)
 
 
 def test_long_prompts_on_a_replica_of_their_own_spare_the_short():

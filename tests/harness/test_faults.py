@@ -238,8 +238,8 @@ def test_a_heavy_load_samples_its_gaps_and_still_times_every_end(
         writer.write(chunk(token(finish="length")) + chunk(ending(20, tokens)) + chunk(b""))
 
     server.generate, server.hangs_up = some_end_early, hangs_up
-    line = run(server, "--concurrency 1000 --requests 1000", "prompt=20,output=40")
-    assert kvgauge(line).json["requests_ok"] == 1000
+    line = run(server, "--concurrency 2000 --requests 2000", "prompt=20,output=40")
+    assert kvgauge(line).json["requests_ok"] == 2000
     requests = pd.read_csv(tmp_path / "run/requests.csv")
     assert (requests.chunks == requests.output_tokens).all()
     assert (requests.last_token_s - requests.first_token_s).median() == pytest.approx(0.9, abs=0.2)
