@@ -27,6 +27,13 @@ from harness.servers.model_config import load_shape
 GPU, MODEL = "a100-40gb", "meta-llama/Llama-3.1-8B-Instruct"
 CARD = f"--gpu {GPU} --model {MODEL}"
 SLO = "--slo ttft_p95<10s"
+POLICY = """model = "m"
+workload = "prompt=10..1600,output=1..255"
+slo = "ttft_p99<1s"
+[[stage]]
+kind = "baseline"
+slo_rate = 50
+"""
 _TRACE = "{}/trace-azure-2024.csv".format
 
 
@@ -61,7 +68,7 @@ CASES = [
     Case("compare", "compare {0} {0}-again", *RUNS),
     Case("report of a soak", "report {}", ("soak-72", "soak-720"), "72; 720 hours"),
     Case("validate --dry-run", "validate {} --dry-run", ("demo", "paper-virtual"), "demo; a suite"),
-    Case("gate --dry-run", "gate {} --dry-run", ("rehearsal", "a100-node"), "both policies"),
+    Case("gate --recorded", "gate policy.toml --recorded {}", *RUNS),
     Case("probe, simulated", "probe --readings simulated --count {}", ("1", "10"), "1; 10 GPUs"),
 ]
 
@@ -77,6 +84,7 @@ def timed(line: str) -> tuple[float, float]:
 
 
 def prepare() -> None:
+    Path("policy.toml").write_text(POLICY)
     card, shape = load_catalogue()[GPU], load_shape(MODEL)
     setup = estimated(Deployment(card=card, shape=shape, block_size=16)).setup
     save_json(Path("profile.json"), setup.profile)

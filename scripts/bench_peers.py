@@ -3,7 +3,6 @@
 Usage: bench_peers.py PEERS [CLIENT]...    Exits 1 if a Python peer is not beaten twice over.
 """
 
-import statistics
 import sys
 from pathlib import Path
 
@@ -51,7 +50,7 @@ def main(peers: Path, names: list[str]) -> int:
     with yardstick(MODEL) as stick:
         for name, client in chosen.items():
             rounds = [measure(stick, client) for _ in range(1 if client.python_peer else ROUNDS)]
-            figures[name] = {k: statistics.median(each[k] for each in rounds) for k in rounds[0]}
+            figures[name] = {k: float(np.median([each[k] for each in rounds])) for k in rounds[0]}
             print(name, rounds, file=sys.stderr, flush=True)
     print(f"| | {' | '.join(figures)} |\n|---|{'--:|' * len(figures)}")
     missed = False

@@ -1,6 +1,8 @@
 """Ask kvgauge and guidellm's sweep for one server's limit, and compare error and server time.
 
-The truth is vLLM's own count of tokens while it is held full. Usage: study_answer.py PEERS
+The truth is vLLM's own count of tokens while Poisson arrivals outrun it. Requests of one length
+that all begin at once stay in step for ever and are served more slowly, so that is counted too.
+Usage: study_answer.py PEERS
 """
 
 import json
@@ -22,7 +24,7 @@ from harness.servers.virtual.model import write_model
 
 # The lengths are those of guidellm's README.
 PROMPT, OUTPUT, SLOTS = 256, 128, 48
-TRUTH_S, SETTLE_S, SEEDS = 135, 15, 3
+SETTLE_S, SEEDS, OVERLOAD = 20, 3, 1.25
 
 
 def sweep(peers: Path, url: str, folder: Path) -> tuple[float, int, float]:
@@ -62,11 +64,18 @@ def answers(peers: Path, folder: Path) -> Results:
             return found.get("mu_measured", 0), pd.read_csv(folder / name / "server.csv")
 
         ours = [run(f"seed-{seed}", f"--saturate --seed {seed}") for seed in range(SEEDS)]
-        _, counted = run("truth", f"--concurrency {3 * SLOTS} --duration {TRUTH_S}")
-    full = counted[counted.time_s.between(SETTLE_S, TRUTH_S)]
-    true = np.polyfit(full.time_s, full.output_tokens, 1)[0] / OUTPUT
+
+        def counted(name: str, load: str, seconds: int) -> float:
+            _, scrapes = run(name, f"{load} --duration {seconds}")
+            full = scrapes[scrapes.time_s.between(SETTLE_S, seconds)]
+            assert full.waiting.min() > 0
+            return float(np.polyfit(full.time_s, full.output_tokens, 1)[0] / OUTPUT)
+
+        true = counted("truth", f"--rate {OVERLOAD * theirs}", 110)
+        in_step = counted("in-step", f"--concurrency {3 * SLOTS}", 50)
     errors, times_s = [mu / true - 1 for mu, _ in ours], [np.ptp(t.time_s) for _, t in ours]
     yield f"true limit {true:.3f} a second; a request lives {SLOTS / true:.1f} s", True
+    yield f"in step, from a cold start: {in_step:.3f} a second", True
     listed = ", ".join(f"{error:+.2%}" for error in errors)
     yield (
         f"error: guidellm {theirs / true - 1:+.2%}; kvgauge {listed}",

@@ -16,7 +16,7 @@ from workloads.errors import InputError
 from workloads.lengths import Floats
 from workloads.model import Mix
 
-_MOST_CHUNKS = 4_000_000
+_MOST_CHUNKS = 2_000_000
 _ADDED_IN_2 = {
     "requests": {"replica": 0.0, "repeated_tokens": 0.0},
     "server": {"external_hits": np.nan},

@@ -82,7 +82,12 @@ def _sessions(file: PolicyFile, terms: StageTerms, folder: Path) -> dict[str, li
             return {
                 side: [
                     run_session(
-                        own | load | {"out": folder / side / f"{load['concurrency']}-at-once"},
+                        own
+                        | load
+                        | {
+                            "out": folder / side / f"{load['concurrency']}-at-once",
+                            "time_every_token": True,
+                        },
                         file.beside,
                     )
                     for load in loads

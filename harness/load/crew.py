@@ -12,7 +12,8 @@ from harness.load.merge import Merge
 
 # Long enough for the order to reach every worker, and for each to connect.
 _START_IN_S = 0.3
-_SILENCE_LIMIT_S = 30
+# A worker may be silent for this much longer while it starts.
+_SILENCE_LIMIT_S, _GRACE_S = 30, 120
 
 
 class Worker(Protocol):
@@ -35,7 +36,7 @@ class Crew:
         # Why a worker was lost. The others are then cancelled, and their records kept.
         self.loss = ""
         self._news: asyncio.Queue[tuple[int, Update | None]] = asyncio.Queue()
-        self._silent_s = dict.fromkeys(range(len(workers)), 0)
+        self._silent_s = dict.fromkeys(range(len(workers)), -_GRACE_S)
 
     def order(self, order: Order) -> None:
         for worker in self.workers:
@@ -77,7 +78,7 @@ class Crew:
             for index in self._silent_s:
                 self._silent_s[index] += 1
                 if self._silent_s[index] == _SILENCE_LIMIT_S:
-                    self._lose(index, f"it did not answer for {_SILENCE_LIMIT_S} s")
+                    self._lose(index, "it stopped answering")
                     self._news.put_nowait((index, None))
 
     def _lose(self, index: int, cause: str) -> None:
