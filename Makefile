@@ -47,7 +47,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -n 2 -m 'not alone'
+	$(BIN)/pytest -n 3 -m 'not alone'
 	$(BIN)/pytest -m alone
 
 bench: setup

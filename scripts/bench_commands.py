@@ -69,7 +69,12 @@ CASES = [
     Case("report of a soak", "report {}", ("soak-72", "soak-720"), "72; 720 hours"),
     Case("validate --dry-run", "validate {} --dry-run", ("demo", "paper-virtual"), "demo; a suite"),
     Case("gate --recorded", "gate policy.toml --recorded {}", *RUNS),
-    Case("probe, simulated", "probe --readings simulated --count {}", ("1", "10"), "1; 10 GPUs"),
+    Case(
+        "probe, simulated",
+        f"probe --readings simulated --gpu {GPU} --count {{}}",
+        ("1", "10"),
+        "1; 10 GPUs",
+    ),
 ]
 
 

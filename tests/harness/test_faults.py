@@ -1,7 +1,7 @@
 """Faults in mid-run. None may hang, leave a process behind, or give a confident wrong figure.
 
-test_load.py has those of a server that dies, hangs or fails its scrapes, and test_vllm.py those of
-a real one.
+test_load.py has those of a server that dies, hangs or fails its scrapes, and test_launches.py those
+of a real one.
 """
 
 import asyncio

@@ -17,8 +17,6 @@ from tests.command_line import alive, finish, has_rows, start, wait_until
 from tests.fake_server import HEAD, FakeServer, chunk, event, reply, token
 from tests.fitting import write_longbench
 
-pytestmark = pytest.mark.alone
-
 
 def run(server, flags, workload="prompt=20,output=5"):
     return f"run --url {server.url} -w {workload} --out run --json {flags}"
@@ -29,6 +27,7 @@ def file_limit(soft, hard=None):
     return partial(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("endpoint", ["completions", "chat"])
 def test_requests_have_exact_lengths_and_the_folder_holds_them(kvgauge, server, tmp_path, endpoint):
     flags = f"--concurrency 4 --requests 30 --endpoint {endpoint}"
@@ -45,6 +44,7 @@ def test_requests_have_exact_lengths_and_the_folder_holds_them(kvgauge, server, 
     assert all(body["temperature"] == 0 and body["ignore_eos"] for body in server.bodies)
 
 
+@pytest.mark.alone
 def test_6000_streams_are_held_despite_a_soft_file_limit_of_256(kvgauge, server):
     if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 7000:
         pytest.skip("the hard limit on open files is too low")
@@ -61,6 +61,7 @@ def test_6000_streams_are_held_despite_a_soft_file_limit_of_256(kvgauge, server)
     assert result.json["requests_ok"] == server.peak_open == 6000
 
 
+@pytest.mark.alone
 def test_a_hard_file_limit_is_a_refusal_up_front_or_a_named_stop(kvgauge, server):
     refused = kvgauge(run(server, "--concurrency 6000"), preexec_fn=file_limit(256, 256))
     assert (refused.code, server.bodies) == (2, [])
@@ -71,6 +72,7 @@ def test_a_hard_file_limit_is_a_refusal_up_front_or_a_named_stop(kvgauge, server
     assert "ran out of sockets" in stopped.err
 
 
+@pytest.mark.alone
 def test_a_stalled_client_counts_its_own_delay_and_says_so(server, tmp_path):
     process = start(run(server, "--rate 50 --arrivals constant --requests 150"), tmp_path)
     wait_until(lambda: len(server.bodies) > 20)
@@ -124,6 +126,7 @@ def test_the_same_seed_sends_the_same_lengths_but_new_prompts(kvgauge, server):
     assert len({tuple(p[:16]) for p in prompts}) == 20
 
 
+@pytest.mark.alone
 def test_a_long_wait_is_kept_while_others_stream_and_censored_if_all_is_silent(kvgauge, server):
     async def first_waits(body, writer):
         await asyncio.sleep(3 if len(server.bodies) == 1 else 0)
@@ -142,12 +145,14 @@ def test_a_long_wait_is_kept_while_others_stream_and_censored_if_all_is_silent(k
     assert "stalled" in hung.json["warning_kinds"]
 
 
+@pytest.mark.alone
 def test_ramp_and_drain_do_not_dilute_throughput(kvgauge, server):
     server.gap_s = 0.25  # A request lives for a quarter of the run, so a plain ratio gives 16.
     result = kvgauge(run(server, "--rate 20 --arrivals constant --duration 4")).json
     assert result["requests_per_s"] == pytest.approx(20, rel=0.05)
 
 
+@pytest.mark.alone
 def test_idle_sockets_closed_after_100_ms_fail_nothing_and_repeat_nothing(kvgauge, server):
     server.idle_close_s = 0.1
     result = kvgauge(run(server, "--rate 9 --arrivals gamma --cv 0.3 --requests 40")).json
@@ -166,6 +171,7 @@ def test_a_request_whose_connection_drops_is_not_sent_again(kvgauge, server):
     assert (result["requests_ok"], result["requests_failed"], len(server.bodies)) == (4, 4, 8)
 
 
+@pytest.mark.alone
 def test_a_failing_scrape_is_a_gap_and_no_metrics_a_note(kvgauge, server, tmp_path):
     healthy = server.metrics
     server.metrics = lambda: reply(500, b"") if 5 < len(server.bodies) < 35 else healthy()
@@ -224,6 +230,7 @@ def test_a_server_that_dies_is_named(server, tmp_path):
     assert result.json["requests_ok"] >= 10
 
 
+@pytest.mark.alone
 def test_natural_answers_may_end_early_and_forced_ones_may_not(kvgauge, server, tmp_path):
     write_model(tmp_path)
     write_longbench(tmp_path / "rows.json", [20, 30])

@@ -16,9 +16,8 @@ from analysis.theory.fitting import as_records
 from analysis.theory.setup import Setup
 from analysis.theory.simulation import step_times_s
 from harness.servers.virtual.cards import CARDS
-from tests.command_line import alive, finish, has_rows, start, wait_until
+from tests.command_line import alive, finish, start, wait_until
 from tests.fitting import write_longbench
-from tests.profiles import write_profile
 from tests.ray_cluster import ON_LOOPBACK, two_nodes
 
 pytestmark = [pytest.mark.vllm, pytest.mark.alone]
@@ -75,12 +74,16 @@ def test_from_a_url_alone_calibration_finds_the_limits_and_the_cards_curve(profi
     assert step_times_s(made.cost, as_records(steps)) == pytest.approx(true_s, rel=0.05)
 
 
-def test_from_one_profile_each_limit_is_predicted(kvgauge, url, profile, tmp_path):
+@pytest.fixture(scope="module")
+def validated(url, profile, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("validated")
     workloads = f"-w {SEQUENCE_BOUND} -w {KV_BOUND} -w {BUDGET_BOUND} --profile {profile}"
-    result = kvgauge(
-        f"validate --url {url} {workloads} --loads 0.5,2 --sweep-duration 12 --out run {QUICK}",
-        env=KEY,
-    )
+    line = f"validate --url {url} {workloads} --loads 0.5,2 --sweep-duration 12 --out run {QUICK}"
+    return finish(start(line, folder, KEY)), folder
+
+
+def test_from_one_profile_each_limit_is_predicted(kvgauge, validated):
+    result, folder = validated
     record = result.json
     assert (result.code, record["verdict"], record["virtual"]) == (0, "pass", True), result.err
     limits = ["max_num_seqs", "kv_cache", "token_budget"]
@@ -88,9 +91,9 @@ def test_from_one_profile_each_limit_is_predicted(kvgauge, url, profile, tmp_pat
         zip(limits, limits, strict=True)
     )
     assert [point["trend"] for point in record["sweep"]] == ["bounded", "growing"]
-    assert "Virtual GPU" in (tmp_path / record["report"]).read_text()
-    assert kvgauge("report run --json").json["rows"] == record["rows"]
-    manifest = json.loads((tmp_path / "run/run.json").read_text())
+    assert "Virtual GPU" in (folder / record["report"]).read_text()
+    assert kvgauge(f"report {folder}/run --json").json["rows"] == record["rows"]
+    manifest = json.loads((folder / "run/run.json").read_text())
     found = {
         "engines": 1,
         "kv_tokens": 6400,
@@ -100,7 +103,7 @@ def test_from_one_profile_each_limit_is_predicted(kvgauge, url, profile, tmp_pat
     }
     assert manifest["server"]["capacity"].items() >= found.items()
     # No stage, not even the one after the overload, began with another's requests in the server.
-    first_scrapes = pd.read_csv(tmp_path / "run/server.csv").groupby("stage").first()
+    first_scrapes = pd.read_csv(folder / "run/server.csv").groupby("stage").first()
     assert len(first_scrapes) == len(manifest["stages"])
     assert not (first_scrapes.waiting + first_scrapes.running).any()
 
@@ -218,10 +221,10 @@ def test_a_gate_holds_a_node_to_its_reference_and_then_soaks_it(kvgauge, url, pr
     assert not any(b"very-secret" in path.read_bytes() for path in files)
 
 
-def test_two_ray_nodes_measure_the_mu_that_one_machine_does(kvgauge, url):
+def test_two_ray_nodes_measure_the_mu_that_one_machine_does(kvgauge, url, validated):
     limits = "--max-num-seqs 40 --max-num-batched-tokens 256"
     line = f"run --url {url} -w {KV_BOUND} --saturate --duration 9 {limits} --json"
-    here = kvgauge(line, env=KEY).json
+    here = validated[0].json["rows"][1]
     with two_nodes() as (address, _):
         there = kvgauge(f"{line} --ray {address}", env=KEY | ON_LOOPBACK).json
     assert (there["valid"], there["limit"]) == (True, "kv_cache"), there["warnings"]
@@ -299,44 +302,3 @@ def test_a_killed_suite_leaves_no_replica_and_resumes_where_it_was(kvgauge, tmp_
         *[("warmup", "done"), ("calibrate", "done"), ("saturate", None)],
         *[("warmup", "done"), ("saturate", "done")],
     ]
-
-
-def launched_and_loaded(tmp_path):
-    write_profile(tmp_path / "p.json")
-    process = start(f"validate {SMALL} -w {KV_BOUND} --profile p.json --out run --json", tmp_path)
-    wait_until(lambda: has_rows(tmp_path / "run/requests.csv", 40) or process.poll() is not None)
-    return process, psutil.Process(process.pid).children(recursive=True)
-
-
-@pytest.mark.parametrize(
-    ("victim", "kind"), [("engine", "server_died"), ("kvgauge", "interrupted")]
-)
-def test_a_killed_engine_or_ctrl_c_keeps_the_data_and_leaves_no_process(tmp_path, victim, kind):
-    process, family = launched_and_loaded(tmp_path)
-    if victim == "engine":
-        next(child for child in family if "EngineCor" in child.name()).kill()
-    else:
-        process.send_signal(signal.SIGINT)
-    result = finish(process)
-    assert (result.code, result.json["verdict"]) == (3, "inconclusive")
-    assert result.json["warning_kinds"] == [kind, "other_setup"]
-    assert (tmp_path / result.json["report"]).exists()
-    assert (pd.read_csv(tmp_path / "run/requests.csv").status == "ok").sum() >= 40
-    wait_until(lambda: not any(map(alive, family)), 10)
-
-
-@pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 3), (signal.SIGKILL, -9)])
-def test_a_stop_during_start_up_leaves_no_process(tmp_path, stop, code):
-    process = start(f"validate {SMALL} --out run", tmp_path)
-    wait_until(lambda: len(psutil.Process(process.pid).children()) == 2)
-    family = psutil.Process(process.pid).children(recursive=True)
-    process.send_signal(stop)
-    assert finish(process).code == code
-    wait_until(lambda: not any(map(alive, family)), 20)
-
-
-def test_a_start_up_failure_is_explained_from_the_log(kvgauge, tmp_path):
-    result = kvgauge(f"serve {SMALL} --port 0 --max-model-len 100000 --out served")
-    assert result.code == 2
-    assert "Lower --max-model-len" in result.err
-    assert (tmp_path / "served/vllm.log").stat().st_size > 0

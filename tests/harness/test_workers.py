@@ -82,7 +82,6 @@ def test_a_cluster_that_is_not_there_or_a_launch_is_refused(kvgauge, server):
     assert all(result.code == 2 and named in result.err for named, result in results.items())
 
 
-@pytest.mark.alone
 class TestOnRay:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -111,7 +110,9 @@ class TestOnRay:
         write_longbench(tmp_path / "rows.json", [20, 30])
         load = "-w rows.json,split=false,max_output=3 --tokenizer . --concurrency 2 --requests 4"
         line = f"run --url {server.url} {load} --ray {cluster[0]} --gpus gpu-b --out run --json"
-        assert kvgauge(line, env=ON_LOOPBACK).json["valid"]
+        assert kvgauge(line, env=ON_LOOPBACK).json["requests_ok"] == 4
+        requests = pd.read_csv(tmp_path / "run/requests.csv")
+        assert (requests.prompt_tokens == requests.planned_prompt_tokens).all()
         assert set(pd.read_csv(tmp_path / "run/gpu.csv").uuid) == {"GPU-bbbb"}
 
     @pytest.mark.parametrize("victim", ["worker", "actor", "kvgauge"])
