@@ -87,7 +87,7 @@ def test_a_fault_in_the_last_experiment_stops_the_first(kvgauge, server, suite, 
 def test_a_stopped_suite_resumes_without_repeating_a_run(kvgauge, server, suite, tmp_path, stop):
     process = start("validate s.toml", tmp_path)
     wait_until(lambda: prompts_sent(server)[2] >= 5)
-    process.send_signal(stop)
+    process.terminate()
     finish(process)
     (folder,) = (tmp_path / "results").iterdir()
     assert kvgauge(f"report {folder} --json").json["verdict"] == "inconclusive"
