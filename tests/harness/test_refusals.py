@@ -69,7 +69,8 @@ def test_a_server_that_others_may_be_using_is_not_saturated(kvgauge, server):
     server.others_running = 1
     assert_refused(kvgauge(f"validate --url {server.url}"), "other traffic")
     server.metrics = lambda: reply(404, b"")
-    line = f"run --url {server.url} -w prompt=9,output=9 --saturate --requests 20 --max-num-batched-tokens 512"
+    line = f"run --url {server.url} -w prompt=9,output=9 --saturate --requests 20"
+    line += " --max-num-batched-tokens 512"
     assert_refused(kvgauge(line), "--allow-busy")
     assert not server.bodies
     assert kvgauge(f"{line} --allow-busy --json").json["requests_ok"] == 20

@@ -1,6 +1,5 @@
 import json
 import shutil
-import signal
 
 import pytest
 
@@ -82,9 +81,8 @@ def test_a_fault_in_the_last_experiment_stops_the_first(kvgauge, server, suite, 
     assert named in result.err
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
 @pytest.mark.alone
-def test_a_stopped_suite_resumes_without_repeating_a_run(kvgauge, server, suite, tmp_path, stop):
+def test_a_stopped_suite_resumes_without_repeating_a_run(kvgauge, server, suite, tmp_path):
     process = start("validate s.toml", tmp_path)
     wait_until(lambda: prompts_sent(server)[2] >= 5)
     process.terminate()
