@@ -42,21 +42,21 @@ def parts_of(requests: pd.DataFrame) -> pd.DataFrame:
     quickest = waits_s.groupby(np.log2(new.clip(lower=1)) * 2 // 1).idxmin()
     least_s = np.minimum.accumulate(waits_s[quickest].to_numpy()[::-1])[::-1]
     prefill_s = np.minimum(np.interp(new, new[quickest], least_s), waits_s)
-    decode_s = requests.last_token_s - requests.first_token_s - requests.stalled_s
-    columns = waits_s - prefill_s, prefill_s, decode_s, requests.stalled_s
-    return pd.DataFrame(dict(zip(PARTS, columns, strict=True)))
+    decode_s = requests.last_token_s - requests.first_token_s
+    return pd.DataFrame({"queueing": waits_s - prefill_s, "prefill": prefill_s, "decode": decode_s})
 
 
 def client_tails(seen: Stalls, streamed: pd.DataFrame, requests: pd.DataFrame) -> dict[str, Tail]:
-    """Of `requests`, which are some of `streamed`. Past the first token, of those in `seen`."""
+    """Of `requests`, which are some of `streamed`. Stalls are known only for those in `seen`."""
     if len(requests) < FEWEST:
         return {}
-    parts = parts_of(streamed.assign(stalled_s=seen.requests.stalled_s)).loc[requests.index]
-    all_s = float((requests.last_token_s - requests.scheduled_s).sum())
+    parts = parts_of(streamed).loc[requests.index]
+    all_s = float(parts.to_numpy().sum())
     tails = {"ttft": _split(parts[list(PARTS[:2])], all_s)}
-    if len(parts := parts.dropna()) < FEWEST:
-        return tails
-    tails["e2e"] = _split(parts, all_s := float(parts.to_numpy().sum()))
+    known = parts.assign(stalls=seen.requests.stalled_s).dropna()
+    if len(known) >= FEWEST:
+        parts = known.assign(decode=known.decode - known.stalls)
+    tails["e2e"] = _split(parts, float(parts.to_numpy().sum()))
     if len(gaps_s := seen.gaps_s) >= FEWEST:
         # A gap that is longer than the usual, and no stall, is a step that held someone's prompt.
         decode_s = gaps_s.clip(max=np.median(gaps_s))
@@ -66,7 +66,7 @@ def client_tails(seen: Stalls, streamed: pd.DataFrame, requests: pd.DataFrame) -
             "decode": decode_s,
             "stalls": more_s * seen.stalled,
         }
-        tails["itl"] = _split(pd.DataFrame(gaps), all_s * len(seen.requests) / len(parts))
+        tails["itl"] = _split(pd.DataFrame(gaps), all_s * len(seen.requests) / len(requests))
     return {name: tails[name] for name in ("ttft", "itl", "e2e") if name in tails}
 
 
