@@ -31,7 +31,7 @@ class Client:
 
 
 def _json(path: Path) -> Any:
-    return json.loads(text[text.index("{") :]) if (text := path.read_text()) else {}
+    return json.loads(path.read_text())
 
 
 def _ours(folder: Path) -> tuple[float, float]:

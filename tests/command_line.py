@@ -12,6 +12,9 @@ from pathlib import Path
 import psutil
 
 KVGAUGE = str(Path(sys.executable).with_name("kvgauge"))
+# A virtual GPU that spares the CPU, and a workload that fills its cache.
+SMALL = "--virtual-gpu a100-40gb --kv-tokens 6400 --speed 0.7 --max-num-batched-tokens 256"
+KV_BOUND = "prompt=100..300,output=20..100"
 
 
 @dataclass

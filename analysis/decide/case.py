@@ -54,22 +54,18 @@ class Case:
         return stalls(self.data) if self.data.requests.chunks.sum() else None
 
     @cached_property
-    def streamed(self) -> pd.DataFrame:
-        return self.data.requests[self.data.requests.chunks > 0]
-
-    @cached_property
     def timed(self) -> pd.DataFrame:
         """The requests whose latency is the server's doing: not of a backlog, nor of the start."""
         stage = self.data.stage
         if stage.load.backlog or not (self.stalls and (held := steady(self.data.requests, stage))):
             return self.data.requests[:0]
-        rows = self.streamed
+        rows = self.data.streamed
         return rows[rows.request.isin(held.requests.index) & (rows.status == "ok")]
 
     @cached_property
     def tails(self) -> dict[str, Tail]:
         return (
-            client_tails(self.stalls, self.streamed, self.timed)
+            client_tails(self.stalls, self.data.streamed, self.timed)
             if self.stalls
             else server_tails(self.data.histogram)
         )

@@ -39,7 +39,7 @@ def counted(scrapes: pd.DataFrame, counter: str) -> float | None:
 
 
 def stalls(data: StageData) -> Stalls:
-    streamed, (rows, gaps) = data.requests[data.requests.chunks > 0], data.latest_timed()
+    streamed, (rows, gaps) = data.streamed, data.latest_timed()
     chunks, share = rows.chunks.to_numpy(dtype=int), len(rows) / max(len(streamed), 1)
     owner, firsts = np.repeat(np.arange(len(rows)), chunks), np.cumsum(chunks) - chunks
     gaps_s = gaps.astype(np.float64)

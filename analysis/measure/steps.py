@@ -48,7 +48,7 @@ def _retraced_steps(data: StageData, edges_s: Floats, shared: Sharing) -> Floats
     """
     capacity = data.capacity
     assert capacity.token_budget
-    started = data.requests[data.requests.chunks > 0].sort_values("first_token_s")
+    started = data.streamed.sort_values("first_token_s")
     prompts = started.planned_prompt_tokens.to_numpy()
     own, computed = (prompts * share for share in shared.prompt_shares())
     streams, firsts = data.chunk_times(started), started.first_token_s.to_numpy()

@@ -142,7 +142,7 @@ def latency_tables(found: Diagnosis) -> list[Table]:
         if parts
         else "From the server's histograms, so only as fine as their buckets."
     )
-    if (seen := found.case.stalls) and len(seen.requests) < len(found.case.streamed):
+    if (seen := found.case.stalls) and len(seen.requests) < len(found.case.data.streamed):
         note += f" Rows with stalls are from a sample of {len(seen.requests):,} requests."
     headers = ["Time", "p50", "p99", "Ratio", *(part.capitalize() for part in parts)]
     lengths = [

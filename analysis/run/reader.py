@@ -62,12 +62,17 @@ class StageData:
         only = self.stage.engine
         return scrapes if only is None else scrapes[scrapes.engine == only]
 
+    @cached_property
+    def streamed(self) -> pd.DataFrame:
+        """The requests that got any output."""
+        return self.requests[self.requests.chunks > 0]
+
     def latest_timed(self) -> tuple[pd.DataFrame, NDArray[np.float32]]:
         """The requests whose chunks were timed, and their gaps in turn, each beginning with 0.
 
         Of a long stage it gives only the last, so that memory does not grow with the run.
         """
-        streamed = self.requests[self.requests.chunks > 0]
+        streamed = self.streamed
         most = max(_MOST_CHUNKS * self.stage.load.timed_one_in, streamed.chunks.max())
         rows = streamed[streamed.chunks[::-1].cumsum()[::-1] <= most]
         start = int(rows.gap_offset.iloc[0]) if len(rows) else 0

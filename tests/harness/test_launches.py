@@ -6,17 +6,15 @@ import pandas as pd
 import psutil
 import pytest
 
-from tests.command_line import alive, finish, has_rows, start, wait_until
+from tests.command_line import KV_BOUND, SMALL, alive, finish, has_rows, start, wait_until
 from tests.profiles import write_profile
 
 pytestmark = pytest.mark.vllm
 
-SMALL = "--virtual-gpu a100-40gb --kv-tokens 6400 --speed 0.7 --max-num-batched-tokens 256"
-
 
 def launched_and_loaded(tmp_path):
     write_profile(tmp_path / "p.json")
-    process = start(f"validate {SMALL} -w mini-1:1 --profile p.json --out run --json", tmp_path)
+    process = start(f"validate {SMALL} -w {KV_BOUND} --profile p.json --out run --json", tmp_path)
     wait_until(lambda: has_rows(tmp_path / "run/requests.csv", 40) or process.poll() is not None)
     return process, psutil.Process(process.pid).children(recursive=True)
 
@@ -32,7 +30,7 @@ def test_a_killed_engine_or_ctrl_c_keeps_the_data_and_leaves_no_process(tmp_path
         process.send_signal(signal.SIGINT)
     result = finish(process)
     assert (result.code, result.json["verdict"]) == (3, "inconclusive")
-    assert result.json["warning_kinds"][0] == kind
+    assert result.json["warning_kinds"] == [kind, "other_setup"]
     assert (tmp_path / result.json["report"]).exists()
     assert (pd.read_csv(tmp_path / "run/requests.csv").status == "ok").sum() >= 40
     wait_until(lambda: not any(map(alive, family)), 10)

@@ -16,17 +16,15 @@ from analysis.theory.fitting import as_records
 from analysis.theory.setup import Setup
 from analysis.theory.simulation import step_times_s
 from harness.servers.virtual.cards import CARDS
-from tests.command_line import alive, finish, start, wait_until
+from tests.command_line import KV_BOUND, SMALL, alive, finish, start, wait_until
 from tests.fitting import write_longbench
 from tests.ray_cluster import ON_LOOPBACK, two_nodes
 
 pytestmark = [pytest.mark.vllm, pytest.mark.alone]
 
-SMALL = "--virtual-gpu a100-40gb --kv-tokens 6400 --speed 0.7 --max-num-batched-tokens 256"
 KEY = {"VLLM_API_KEY": "sk-very-secret"}
 RUST = {"VLLM_USE_RUST_FRONTEND": "1"}
 QUICK = "--precision 0.05 --json"
-KV_BOUND = "prompt=100..300,output=20..100"
 SEQUENCE_BOUND = "prompt=5..20,output=20..80;prompt=20..40,output=40..60"
 BUDGET_BOUND = "prompt=200..400,output=4..12"
 
