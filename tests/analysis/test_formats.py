@@ -33,10 +33,11 @@ def test_a_run_of_format_3_has_no_histograms_and_gives_the_figures_that_it_gave(
     )
 
 
-def test_a_run_of_format_4_gives_the_figures_that_it_gave(inline):
-    found = inline(f"report {FIXTURES / 'format-4'} --out new --json").json
+@pytest.mark.parametrize(("name", "ttft_s"), [("format-4", 0.07684938), ("format-5", 0.06653566)])
+def test_a_run_of_format_4_or_5_gives_the_figures_that_it_gave(inline, name, ttft_s):
+    found = inline(f"report {FIXTURES / name} --out new --json").json
     assert (found["valid"], found["requests_ok"], found["output_tokens"]) == (True, 135, 5013)
-    assert found["ttft_s"]["p99"] == pytest.approx(0.07684938)
+    assert found["ttft_s"]["p99"] == pytest.approx(ttft_s)
 
 
 def test_a_soak_of_version_1_gives_the_verdicts_that_it_gave(inline):
