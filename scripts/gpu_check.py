@@ -35,7 +35,15 @@ def main(wheels: str, arguments: "list[str]") -> int:
         )
     missing = [package for module, package in _NEEDED.items() if not find_spec(module)]
     with tempfile.TemporaryDirectory(prefix="kvgauge-") as scratch:
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index"]
+        pip = [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--no-index",
+            "--no-warn-conflicts",
+        ]
         install = [*pip, "--find-links", wheels, "--target", scratch, *missing]
         if missing and (not os.path.isdir(wheels) or subprocess.call(install)):
             return _refuse(

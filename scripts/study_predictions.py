@@ -1,6 +1,6 @@
 """Score predictions from one calibration on workloads and settings that it did not see.
 
-On the real vLLM with the virtual GPU, in about 15 minutes for each step-time curve. Name curves,
+On the real vLLM with the virtual GPU, in about 20 minutes for each step-time curve. Name curves,
 `full-size` or `search` as arguments to run only those. The two curves from measured kernels need
 --tables, the folder that holds LLMServingSim's attention times.
 """
@@ -21,8 +21,8 @@ from harness.servers.virtual.cards import find_card
 
 CURVES = ("a100-40gb", "mixed-1.6", "mixed-3", "roofline", "tiled")
 TABLES = {name: f"{name}_Llama-3.1-8B_mixed_attention.csv" for name in ("rtx4090", "rtxpro6000")}
-# Latency is scored too on these, for the servers that answer quickly.
-WITH_LATENCY, QUICK_SERVERS = ("a100-40gb", "rtx4090"), 4
+# Latency is scored too on this curve, for the servers that answer quickly.
+WITH_LATENCY, QUICK_SERVERS = "a100-40gb", 4
 # Each server's settings, as `serve` and `predict` both take them, and its workloads.
 CASES = {
     "--kv-tokens 12800 --max-num-batched-tokens 512": (
@@ -90,7 +90,7 @@ def cases(curve: str, card: str) -> Iterator[Record]:
         if int(flags.split()[1]) > find_card(card).kv_tokens:
             continue
         names = [f"predict-{curve}-{server}{letter}" for letter in "abc"[: len(workloads)]]
-        loads = LOADS if curve in WITH_LATENCY and server <= QUICK_SERVERS else ()
+        loads = LOADS if curve == WITH_LATENCY and server <= QUICK_SERVERS else ()
         done = (RUNS / f"{names[-1]}{f'-{loads[-1]}' if loads else ''}.json").exists()
         with nullcontext("") if done else serving(f"--virtual-gpu {card} {flags}") as url:
             for name, workload in zip(names, workloads, strict=True):
@@ -131,7 +131,7 @@ def score(curve: str, card: str) -> Results:
         and limits >= {"kv_cache", "max_num_seqs", "token_budget"}
         and all(row["valid"] for row in rows),
     )
-    for load in LOADS if curve in WITH_LATENCY else ():
+    for load in LOADS if curve == WITH_LATENCY else ():
         for index, (metric, p) in enumerate(FIGURES):
             errors = [abs(row["latency_gaps"][load][index]) for row in rows if row["latency_gaps"]]
             yield (

@@ -62,7 +62,7 @@ def predict_mix(
     mu *= engines / capacity.engines
     steps = done.steps[done.steps["end_s"] <= starts_s[-1]]
     steps = steps[int(_WARM_UP * len(steps)) :]
-    steps_s = step_times_s(setup.profile.cost, steps)
+    steps_s = step_times_s(setup.cost, steps)
     step_s, free_blocks = float(steps_s.mean()), float(np.average(steps["free"], weights=steps_s))
     trust, cached = setup.trust(steps), float(held["cached"].mean())
     wide = 1 + float(np.hypot(trust.error, _SAMPLING_ERROR / effort))

@@ -1,14 +1,15 @@
 """What is simulated: engines of one profile, with their limits, behind a router."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import msgspec
 import numpy as np
 
-from analysis.run.profile import Profile
+from analysis.run.profile import Profile, StepCost
 from analysis.run.schema import Capacity, Router, Server
 from analysis.theory.backlog import ASSUMED_MAX_NUM_SEQS
-from analysis.theory.graphs import largest_graph
+from analysis.theory.graphs import eager_cost_s, largest_graph, with_graphs_up_to
 from analysis.theory.scheduler import NO_BLOCKS
 from analysis.theory.simulation import (
     Records,
@@ -26,7 +27,7 @@ _MARGIN = 1.25
 _NOTICEABLE = 0.05
 # How far off the part of a step's time that is extrapolated may be.
 _EXTRAPOLATION_ERROR = 0.15
-# An allowance, not a measurement, for what a step costs more without a CUDA graph.
+# Running eagerly is timed at one size of step only, so its cost is doubted by itself, or by this.
 _EAGER_ERROR_S = 1.5e-3
 # Taking in requests and decoding their text need the rest.
 _BUSY_FRONT_END = 0.5
@@ -55,6 +56,20 @@ class Setup:
     # How far off the cache's size may be, as a share, if it was estimated.
     kv_error: float = 0.0
 
+    @cached_property
+    def cost(self) -> StepCost:
+        """The profile's, with the CUDA graphs that these engines capture."""
+        return with_graphs_up_to(self.profile.cost, *self._largest_graphs)
+
+    @property
+    def _largest_graphs(self) -> tuple[int, int]:
+        """Here, and where the profile was timed. Zeros if either is not known."""
+        profile = self.profile
+        here, timed = self.capacity.max_num_seqs, profile.server.capacity.max_num_seqs
+        if not (here and timed and profile.covered) or profile.profile_version == 1:
+            return 0, 0
+        return largest_graph(here), largest_graph(timed)
+
     def with_engines(self, engines: int) -> "Setup":
         return replace(self, capacity=msgspec.structs.replace(self.capacity, engines=engines))
 
@@ -68,15 +83,14 @@ class Setup:
             max_num_seqs=self.capacity.max_num_seqs or ASSUMED_MAX_NUM_SEQS,
             token_budget=self.capacity.token_budget or self.capacity.kv_tokens,
         )
-        cost = self.profile.cost
-        return simulate(requests, capacity, cost, due_s, backlog=backlog, routing=self.routing)
+        return simulate(requests, capacity, self.cost, due_s, backlog=backlog, routing=self.routing)
 
     def trust(self, steps: Records) -> Trust:
         profile = self.profile
         if not profile.covered or not len(steps):
             full = float(np.mean(steps["stopped_by"] == NO_BLOCKS)) if len(steps) else 0.0
             return Trust(float(np.hypot(profile.error, full * self.kv_error)))
-        seconds, within, beyond = step_times_s(profile.cost, steps), steps.copy(), []
+        seconds, within, beyond = step_times_s(self.cost, steps), steps.copy(), []
         for name, unit in _UNITS.items():
             most = getattr(profile.covered, name)
             within[name] = np.minimum(steps[name], most)
@@ -105,8 +119,8 @@ class Setup:
                 f"Passing on the tokens would take {streaming:.0%} of an API server's time, so it "
                 "may fall behind the engine. Try VLLM_USE_RUST_FRONTEND=1 or --api-server-count."
             )
-        guessed = abs(1 - step_times_s(profile.cost, within).sum() / seconds.sum())
-        regraphed = _EAGER_ERROR_S * self._regraphed(steps) / seconds.sum()
+        guessed = abs(1 - step_times_s(self.cost, within).sum() / seconds.sum())
+        regraphed = self._graphs_doubt_s(steps) / seconds.sum()
         if regraphed > _NOTICEABLE:
             beyond.append(
                 "vLLM captures CUDA graphs for steps of up to twice max_num_seqs, so many of these "
@@ -115,13 +129,11 @@ class Setup:
         error = profile.error + _EXTRAPOLATION_ERROR * guessed + regraphed
         return Trust(float(error), tuple(beyond))
 
-    def _regraphed(self, steps: Records) -> int:
-        """How many steps have a CUDA graph here and had none when timed, or the other way round."""
-        here, timed = self.capacity.max_num_seqs, self.profile.server.capacity.max_num_seqs
-        if not (here and timed) or self.profile.profile_version == 1:
-            return 0
-        fewer, more = sorted(map(largest_graph, (here, timed)))
-        return int(np.sum((fewer < steps["tokens"]) & (steps["tokens"] <= more)))
+    def _graphs_doubt_s(self, steps: Records) -> float:
+        """For steps that have a CUDA graph here and had none when timed, or the other way round."""
+        here, timed = self._largest_graphs
+        changed = np.sum((steps["tokens"] > here) != (steps["tokens"] > timed))
+        return float(changed * max(eager_cost_s(self.profile.cost, timed), _EAGER_ERROR_S))
 
 
 def routing_of(server: Server, router: Router) -> Routing:

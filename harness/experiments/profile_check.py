@@ -47,7 +47,7 @@ async def check_profile(rig: Rig, setup: Setup, slots: int) -> list[Check]:
     """A slow server gets shorter and fewer requests."""
     chance, limits = random.Random(len(rig.timings)), rig.limits
     sizes = [Step.decoding([1]), Step.decoding([]).with_chunk(0, min(512, limits.token_budget))]
-    step_s, chunk_s = step_times_s(setup.profile.cost, as_records(sizes)).tolist()
+    step_s, chunk_s = step_times_s(setup.cost, as_records(sizes)).tolist()
     token_s, sending_s, checks = chunk_s / sizes[1].tokens, _sending_s(step_s), []
     for load in _LOADS:
         answer = min(max(round(sending_s / 6 / step_s), 6), 60, limits.longest // 3)

@@ -4,10 +4,12 @@ import math
 import random
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from analysis.run.gpu_check import DecoderStep
 from analysis.theory.decoder_steps import decoder_steps
+from analysis.theory.setup import Setup
 from analysis.theory.simulation import as_records, step_times_s
 from analysis.theory.typical import Typical
 from harness.experiments import calibrate
@@ -138,3 +140,18 @@ def test_the_virtual_a100_pads_runs_eagerly_and_is_noisy():
     assert step_s(0, 96, max_num_seqs=24) > step_s(0, 96) + 9e-4
     chance = random.Random(0)
     assert len({A100.draw_step_s(Batch([10]), chance) for _ in range(5)}) == 5
+
+
+@pytest.mark.parametrize(("timed", "served"), [(256, 48), (48, 256)])
+@pytest.mark.parametrize(("name", "jump_s"), [("a100-40gb", 1e-3), ("tiled", 3e-3)])
+def test_another_max_num_seqs_moves_the_change_to_eager_steps(
+    monkeypatch, name, jump_s, timed, served
+):
+    """The A100's jump past its largest graph moves. The other card's is a tile, and stays."""
+    card = replace(CARDS[name], noise=0)
+    profile = calibrated(card, monkeypatch, kv_tokens=12_800, max_num_seqs=timed)
+    capacity = msgspec.structs.replace(profile.server.capacity, max_num_seqs=served)
+    step = DecoderStep(((200, 1),) * 20 + ((0, 172),))
+    (predicted_s,) = step_times_s(Setup(profile, capacity).cost, as_records([step.step]))
+    true_s = card.step_time_s(replace(batch_of(step), max_num_seqs=served))
+    assert predicted_s == pytest.approx(true_s, abs=jump_s / 3)
