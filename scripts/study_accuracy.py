@@ -7,7 +7,7 @@ Run nothing else meanwhile. Exits 1 if a target is missed.
 
 import sys
 
-from studies import Results, against, agrees, conclude, published, recorded, serving
+from studies import Results, against, agrees, conclude, recorded, serving
 
 PAPER = "--virtual-gpu a100-40gb --max-num-batched-tokens 512"
 TENTH = f"{PAPER} --kv-tokens 13100 --speed 0.6"
@@ -22,7 +22,7 @@ def saturation(mix: str, duration_s: int, seed: int) -> str:
 
 
 def paper() -> Results:
-    for row in published("paper-mixes", f"validate {PAPER}")["rows"]:
+    for row in recorded("paper-mixes", f"validate {PAPER}")["rows"]:
         mix = row["workload"]
         long = against(PAPER, f"long-{mix.replace(':', '-')}", saturation(mix, 900, seed=100))
         error = row["mu_measured"] / long["mu_measured"] - 1
