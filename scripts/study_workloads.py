@@ -55,7 +55,8 @@ def twin(files: argparse.Namespace) -> Results:
         )
         for name, own in stages.items()
         for each in own
-        if each["ending"] == "done" and each["purpose"] != "warmup"
+        # Each new server is warmed up and checked.
+        if each["ending"] == "done" and each["purpose"] not in ("warmup", "recognise")
     ]
     repeated = len(counted) - len(set(counted))
     yield (

@@ -48,11 +48,14 @@ OF_THEORY: tuple[Kind, ...] = ("no_prediction", "contradicted", "too_close")
 _MAX_FAILED_SHARE = 0.01
 _MAX_TOKEN_ERROR = 0.02
 _LATE_S = 0.01
+_ABORT_S = 2
 _COUNTERS = ["output_tokens", "prompt_tokens", "cache_queries", "cache_hits"]
 
 _ENDINGS: dict[Kind, str] = {
     "interrupted": "The run was stopped before it finished. What was measured is kept.",
-    "server_died": "The server died in mid-run ({}). See its log, restart it and run again.",
+    "server_died": "The server died or stopped answering in mid-run ({}). If its log shows a "
+    "crash, restart it. If not, its API server was overloaded: give it more cores, or lower the "
+    "load.",
     "failing": "Requests kept failing ({}), so the run was stopped. Mend that and run again.",
     "stalled": "The server sent nothing for {}, so the run was stopped. Check that it is not "
     "hung, or raise --stall-timeout.",
@@ -114,7 +117,8 @@ def _lengths(data: StageData) -> Iterator[Doubt]:
 def _late_client(data: StageData, latency: Latency) -> Iterator[Doubt]:
     """Delay matters when it is both noticeable and a real part of the latency reported."""
     allowed_s = max(_LATE_S, 0.1 * (latency.ttft_s.p99 or 0))
-    client = data.client[data.client.sent > 0]
+    # Closing thousands of connections takes seconds, but by then the measurement is over.
+    client = data.client[(data.client.sent > 0) & ~(data.client.time_s > data.cut_off_s)]
     duration_s = client.time_s.max() - client.time_s.min()
     stalled_s = client.lag_s[client.lag_s > allowed_s].sum()
     cure = "Give kvgauge a core of its own, add --workers, or lower the load."
@@ -158,15 +162,24 @@ def _server(data: StageData) -> Iterator[Doubt]:
         yield from _accounts(data, (counters.last() - counters.first()).sum(min_count=1))
 
 
+def _running_on_s(data: StageData) -> float:
+    """How long a request that we cut off may go on generating.
+
+    An API server with thousands of connections to close aborts their requests late, and it
+    answers the next scrape just as late.
+    """
+    since_s = data.scrapes.time_s - data.cut_off_s
+    return max([_ABORT_S, *since_s[since_s > 0].head(1)])
+
+
 def _accounts(data: StageData, served: "pd.Series[float]") -> Iterator[Doubt]:
     """Compare what the server says it did with what we asked of it."""
     requests, client = data.requests, data.client
     sent_prompt = requests.prompt_tokens.fillna(requests.planned_prompt_tokens).sum()
     received = client.output_tokens.max()
-    # A request that we cut off goes on for a moment; allow it two seconds at the stage's pace.
     slack = _MAX_TOKEN_ERROR * received
     if (requests.status != "ok").any():
-        slack += 2 * received / max(client.time_s.max() - client.time_s.min(), 1)
+        slack += _running_on_s(data) * received / max(client.time_s.max() - client.time_s.min(), 1)
     extra = max(served.output_tokens - received - slack, 0) if received else 0
     if extra > 0 or served.prompt_tokens > sent_prompt * (1 + _MAX_TOKEN_ERROR):
         yield Doubt(

@@ -129,8 +129,7 @@ def _timeline(queue: Axes, cache: Axes, found: StageFindings) -> None:
     client, server = found.data.client, found.data.server
     zero = client.time_s.min()
     # Cutting requests off empties the queue, which is no part of the result.
-    requests = found.data.requests
-    if (cut_s := requests.end_s[requests.status == "cancelled"].min()) > zero:
+    if (cut_s := found.data.cut_off_s) > zero:
         client, server = client[client.time_s < cut_s], server[server.time_s < cut_s]
     _line(queue, client.time_s - zero, client.unstarted, "#a9c7e4", "no token yet (client)")
     scrapes = server.groupby("time_s")  # A failed scrape is NaN, and so a gap in the line.

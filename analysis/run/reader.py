@@ -72,6 +72,11 @@ class StageData:
         return scrapes if only is None else scrapes[scrapes.engine == only]
 
     @cached_property
+    def cut_off_s(self) -> float:
+        """When the requests left at the stage's end were cancelled, or NaN if there were none."""
+        return float(self.requests.end_s[self.requests.status == "cancelled"].min())
+
+    @cached_property
     def streamed(self) -> pd.DataFrame:
         """The requests that got any output."""
         return self.requests[self.requests.chunks > 0]

@@ -1,9 +1,11 @@
 import pytest
 
 from analysis.findings import analyse
+from analysis.measure.latency import latency
+from analysis.measure.validity import stage_doubts
 from analysis.report.headline import headline
 from analysis.run.reader import load_run
-from analysis.run.schema import Capacity
+from analysis.run.schema import Capacity, ClientRow, RequestRow, ServerRow
 from tests.analysis.synthetic import MU, STEP_S, new_run, saturated, swept
 
 
@@ -50,6 +52,23 @@ def test_a_doubtful_measurement_is_inconclusive_though_it_agrees(tmp_path, kind,
     findings = found(saturated(new_run(tmp_path), **change))
     assert [doubt.kind for _, doubt in findings.doubts] == [kind]
     assert findings.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("cut_off_s", "scraped_s", "kinds"),
+    [(30.1, 39, []), (30.1, 33.5, ["foreign_traffic"]), (33.1, 42, ["late_client"])],
+)
+def test_a_slow_cut_off_is_neither_a_stall_nor_foreign_traffic(
+    tmp_path, cut_off_s, scraped_s, kinds
+):
+    """The client is busy from 30 s to 33 s, and the server makes 6 s of unread tokens."""
+    writer = saturated(new_run(tmp_path))
+    left = RequestRow(600, "cancelled", 29, 29, None, None, cut_off_s, 100, 100, None, None, 0, "")
+    writer.append_requests(0, [left], b"")
+    writer.append("client", 0, [ClientRow(33, 670, 0, 0, 0, 600, 0, 60_000, 60_000, 9e6, 2.9, 4)])
+    writer.append("server", 0, [ServerRow(scraped_s, 0, output_tokens=72_000)])
+    (data,) = load_run(writer.folder).stages
+    assert [doubt.kind for doubt in stage_doubts(data, latency(data))] == kinds
 
 
 def test_a_preempted_request_finding_its_own_blocks_is_no_unplanned_hit(tmp_path):
