@@ -26,8 +26,8 @@ _JUMP = 0.05
 _AMPLITUDES, _NOISES = (0.005, 1.0), (0.002, 1.0)
 # A timing this many standard deviations from what the others predict holds a stall.
 _OUTLIER = 4.0
-# A gap this many times as long as a timing's longest step is a stall. A timing holds two at most.
-_SLOW_STEP, _STALLS_IN_ONE = 1.4, 2.2
+# A gap this many times as long as a timing's longest step is a stall.
+_SLOW_STEP = 1.4
 _PASSES = 3
 # A part is expected to cost about a step at the most that was timed, or at these if more.
 _SMALLEST_UNITS = Step(tokens=1, sequences=64, context=10_000, pairs=1e5)
@@ -88,8 +88,11 @@ def _stalled_s(timings: Sequence[Timing], steps_s: Floats) -> tuple[Floats, Floa
         counts.cumsum() - counts,
     )
     least_s = gaps_s - _SLOW_STEP * np.maximum.reduceat(steps_s, starts)
-    most_s = _STALLS_IN_ONE * (gaps_s - np.minimum.reduceat(steps_s, starts))
-    return least_s.clip(0), np.where(gaps_s > 0, most_s.clip(0), np.inf)
+    # It holds two at most. That both fell on its shortest steps is less likely than slow steps.
+    on_shortest_s = (gaps_s - np.minimum.reduceat(steps_s, starts)).clip(0)
+    on_longest_s = (gaps_s - np.maximum.reduceat(steps_s, starts)).clip(0)
+    most_s = 1.1 * (on_shortest_s + on_longest_s)
+    return least_s.clip(0), np.where(gaps_s > 0, most_s, np.inf)
 
 
 def _held_out_error(precision: Floats, errors_s: Floats, seconds: Floats, levels: Ints) -> float:
@@ -208,7 +211,8 @@ class _Scatter:
             allowed = np.where(self._least_stalled_s > 0, 1, _OUTLIER)
             surprise = excess_s**2 / expected / allowed**2
             # If every step was slow, that is how such steps are.
-            self._discount = np.where(excess_s > self._most_stalled_s, 1, surprise.clip(1) ** 2)
+            slow = np.maximum(excess_s, errors_s) > self._most_stalled_s
+            self._discount = np.where(slow, 1, surprise.clip(1) ** 2)
 
         def unlikeliness(logs: Floats) -> float:
             self.amplitude, self._noise = np.exp(logs)

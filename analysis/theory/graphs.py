@@ -24,17 +24,21 @@ def eager_cost_s(cost: StepCost, largest: int) -> float:
     """What running eagerly adds to a step, from a curve whose largest graph was `largest`.
 
     The curve jumps there by that and by a tile. Other edges of the same tiles show the tile alone,
-    once the padding to the next graph is taken off.
+    once the padding to the next graph is taken off. Shorter steps show it with less noise.
     """
     curve = dict(zip(cost.tokens, cost.seconds, strict=True))
     jumps_s = {n: curve[n + 1] - curve[n] for n in curve if n + 1 in curve}
-    token_s, tile = (cost.seconds[-1] - cost.seconds[0]) / cost.tokens[-1], math.gcd(largest, 256)
-    tiles_s = [
-        max(jump_s - token_s * (0 if n > largest else 8 if n < 256 else 16), 0)
-        for n, jump_s in jumps_s.items()
-        if n != largest and n % tile == 0
-    ]
-    return max(jumps_s.get(largest, 0) - float(np.median(tiles_s or 0)), 0)
+
+    def padding_s(edge: float) -> float:
+        """At the slope that the curve has after the jump."""
+        padding = 0 if edge > largest else 8 if edge < 256 else 16
+        end = min((n for n in curve if n > edge + 1), default=edge + 1)
+        return padding * (curve[end] - curve[edge + 1]) / max(end - edge - padding, padding, 1)
+
+    edges = [n for n in jumps_s if n != largest and n % math.gcd(largest, 256) == 0]
+    tiles_s, weights = [jumps_s[n] - padding_s(n) for n in edges], [curve[n] ** -2 for n in edges]
+    tile_s = max(float(np.average(tiles_s, weights=weights)), 0) if edges else 0
+    return max(jumps_s.get(largest, 0) - tile_s, 0)
 
 
 def with_graphs_up_to(cost: StepCost, largest: int, largest_timed: int) -> StepCost:

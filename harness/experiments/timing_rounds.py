@@ -12,7 +12,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from analysis.run.profile import Step, Timing
-from analysis.theory.graphs import jump_sizes
+from analysis.theory.graphs import jump_sizes, largest_graph
 from analysis.theory.typical import Typical
 from harness.experiments.rig import Rig
 from harness.experiments.stopwatch import PHASES, Stopwatch, chunks
@@ -60,7 +60,7 @@ class Rounds:
         self._rig, self._limits, self._context = rig, limits, context
         # Each running request takes a token of the budget, and prompts need some too.
         self._slots = max(min(slots, limits.token_budget * 7 // 8), 1)
-        self.jumps = jump_sizes(slots)
+        self.jumps, self._largest_graph = jump_sizes(slots), largest_graph(slots)
         self._levels, self._draws = count(1), count(1)
         # Users set budgets to powers of two, so steps of those sizes are the commonest.
         budgets = {min(1 << power, limits.token_budget) for power in range(8, 15)}
@@ -155,8 +155,10 @@ class Rounds:
         edges = [n + past for n in self.jumps if n < chunk for past in (-1, 0)]
         edges = [prompt for prompt in edges if prompt >= limits.shortest]
         # A jump rests on these alone, so they are timed again, in case one timing is disturbed.
-        again = [prompt for prompt in edges if prompt in (255, 256, 511, 512)]
-        wanted = [*sizes[:12], *edges, *sizes[12:], *again, *edges, *again]
+        again = [prompt for prompt in edges if prompt in (255, 256)]
+        # The jump past the largest graph is added to most steps under a smaller max_num_seqs.
+        eager = [prompt for prompt in edges if self._largest_graph - prompt in (0, 1)]
+        wanted = [*sizes[:12], *edges, *sizes[12:], *again, *eager * 2, *edges, *again, *eager]
         while wanted and self._has_time(0):
             before = len(wanted)
             async with self._rig.round():
@@ -167,7 +169,9 @@ class Rounds:
                     self._rig.timings.append(await watch.time_prompt(0, wanted.pop(0)))
                 self._delays += watch.delays
                 while wanted:
-                    await self._train(watch, 0, wanted.pop(0), _TRAIN_S / 2)
+                    prompt = wanted.pop(0)
+                    share = 1.5 if prompt in eager else 0.5
+                    await self._train(watch, 0, prompt, share * _TRAIN_S)
             if len(wanted) == before:
                 break
 

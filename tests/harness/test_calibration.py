@@ -97,7 +97,10 @@ def test_a_check_that_misses_widens_the_error(monkeypatch):
     assert profile.error > 0.1
 
 
-def test_a_workloads_own_steps_are_timed_if_the_curve_is_uneven(monkeypatch):
+@pytest.mark.parametrize("seed", [0, 2, 8])
+def test_a_workloads_own_steps_are_timed_if_the_curve_is_uneven(monkeypatch, seed):
+    """They are all slower than their neighbours, and must not be taken for stalls."""
+
     def with_a_bump(batch):
         there = batch.chunks and 45 <= len(batch.decodes) <= 55 and 25_000 < batch.context < 35_000
         return few_are_dear(batch) + (0.02 if there else 0)
@@ -106,8 +109,9 @@ def test_a_workloads_own_steps_are_timed_if_the_curve_is_uneven(monkeypatch):
         replace(A100, step_time_s=with_a_bump),
         [DecoderStep(((600, 1),) * 50 + ((0, 400),))],
     )
-    assert gap(calibrated(card, monkeypatch), card, steps) < -0.2
-    assert gap(calibrated(card, monkeypatch, [Typical(50, 560, 400, 400)]), card, steps) > -0.1
+    profile = calibrated(card, monkeypatch, [Typical(50, 560, 400, 400)], engine={"seed": seed})
+    assert gap(profile, card, steps) > -0.1
+    assert seed or gap(calibrated(card, monkeypatch), card, steps) < -0.2
 
 
 @pytest.mark.parametrize(
@@ -143,10 +147,8 @@ def test_the_virtual_a100_pads_runs_eagerly_and_is_noisy():
 
 
 @pytest.mark.parametrize(("timed", "served"), [(256, 48), (48, 256)])
-@pytest.mark.parametrize(("name", "jump_s"), [("a100-40gb", 1e-3), ("tiled", 3e-3)])
-def test_another_max_num_seqs_moves_the_change_to_eager_steps(
-    monkeypatch, name, jump_s, timed, served
-):
+@pytest.mark.parametrize("name", ["a100-40gb", "tiled"])
+def test_another_max_num_seqs_moves_the_change_to_eager_steps(monkeypatch, name, timed, served):
     """The A100's jump past its largest graph moves. The other card's is a tile, and stays."""
     card = replace(CARDS[name], noise=0)
     profile = calibrated(card, monkeypatch, kv_tokens=12_800, max_num_seqs=timed)
@@ -154,4 +156,4 @@ def test_another_max_num_seqs_moves_the_change_to_eager_steps(
     step = DecoderStep(((200, 1),) * 20 + ((0, 172),))
     (predicted_s,) = step_times_s(Setup(profile, capacity).cost, as_records([step.step]))
     true_s = card.step_time_s(replace(batch_of(step), max_num_seqs=served))
-    assert predicted_s == pytest.approx(true_s, abs=jump_s / 3)
+    assert predicted_s == pytest.approx(true_s, abs=3.3e-4)
