@@ -1,7 +1,10 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Once there is a venv, PYTHON need not be given again.
-PYTHON ?= $(if $(realpath $(BIN)/python),$(BIN)/python,python3)
+# vLLM has no build for a newer Python than the one in .python-version.
+PINNED := python$(shell cat .python-version)
+# Once there is a venv, PYTHON need not be given again. gpu-check needs the machine's own torch.
+FIRST_PYTHON = $(if $(filter-out gpu-check,$@),$(shell $(PINNED) -c '' 2>/dev/null && echo $(PINNED)))
+PYTHON ?= $(if $(realpath $(BIN)/python),$(BIN)/python,$(or $(FIRST_PYTHON),python3))
 CHECK_NODE = $(PYTHON) -B -m scripts.check_node $(VENV)$(if $(FORCE), --force)
 MAKE_VENV = test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
@@ -21,7 +24,7 @@ setup: $(VENV)/.virtual-gpu
 $(VENV)/.virtual-gpu: pyproject.toml constraints.txt scripts/vllm_cpu_requirements.py
 	$(CHECK_NODE) --no-cuda
 	$(MAKE_VENV)
-	$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) torch==2.13.0
+	$(BIN)/python -c 'import torch' 2>/dev/null || $(PIP) -c constraints.txt torch
 	$(PIP) -c constraints.txt --no-deps vllm
 	$(BIN)/python scripts/vllm_cpu_requirements.py > $(VENV)/vllm-requirements.txt
 	$(PIP) -c constraints.txt --no-warn-conflicts -r $(VENV)/vllm-requirements.txt -e '.[datasets,dev,ray]'
@@ -98,7 +101,7 @@ $(PEERS)/aiperf/bin/aiperf:
 
 $(PEERS)/guidellm/bin/guidellm:
 	$(PYTHON) -m venv $(PEERS)/guidellm
-	$(PEERS)/guidellm/bin/pip install --quiet torch==2.13.0 guidellm==0.8.1
+	$(PEERS)/guidellm/bin/pip install --quiet guidellm==0.8.1
 
 bench-peers: setup peers
 	$(BIN)/python scripts/bench_peers.py $(PEERS) $(ARGS)
@@ -106,7 +109,7 @@ bench-peers: setup peers
 study-answer: setup peers
 	$(BIN)/python scripts/study_answer.py $(PEERS)
 
-check-install: ARGS ?= python3.11 python3.12 python3.13
+check-install: ARGS ?= python3.15 python3.14
 check-install: setup
 	scripts/check_install.sh $(ARGS)
 

@@ -18,7 +18,7 @@ from importlib.util import find_spec
 from harness.servers.toolchain import c_compiler_problems, vllm_loads_cuda_compat
 
 # These follow from the vLLM that pyproject.toml pins. docs/install.md says how.
-_PYTHONS = ("3.11", "3.12", "3.13", "3.14")
+_PYTHON = "3.14"
 _GLIBC_FOR_KVGAUGE = (2, 28)
 _GLIBC_FOR_VLLM = {"x86_64": (2, 31), "aarch64": (2, 34)}
 _DRIVER, _CUDA = 580, 13
@@ -29,30 +29,28 @@ _ANSWER_LIMIT_S = 60
 
 
 def python_problems() -> "list[str]":
-    if _THIS_PYTHON in _PYTHONS:
+    if _THIS_PYTHON == _PYTHON:
         return []
-    installed = [name for name in _PYTHONS if _python_version("python" + name) == name]
-    if installed:
-        cure = "Run make with PYTHON=python{}.".format(installed[0])
+    if _python_version("python" + _PYTHON) == _PYTHON:
+        cure = "Run make with PYTHON=python{}.".format(_PYTHON)
     else:
-        cure = "Install one, from your distribution or with uv or conda, and give make PYTHON=PATH."
-    message = "{} is Python {}, and kvgauge needs {} to {}. {}"
-    return [message.format(sys.executable, _THIS_PYTHON, _PYTHONS[0], _PYTHONS[-1], cure)]
+        cure = "Install it, from your distribution or with uv or conda, and give make PYTHON=PATH."
+    message = "{} is Python {}, and kvgauge with its vLLM needs {}. {}"
+    return [message.format(sys.executable, _THIS_PYTHON, _PYTHON, cure)]
 
 
 def venv_problems(venv: str) -> "list[str]":
     """`python -m venv` keeps a bin/python that is already there, whichever Python that is."""
     python = os.path.join(venv, "bin", "python")
-    supported = _THIS_PYTHON in _PYTHONS
     problems = []
     if os.path.lexists(python):
         version = _python_version(python)
-        if version not in ([_THIS_PYTHON] if supported else _PYTHONS):
+        if version != _PYTHON:
             maker = "Python " + version if version else "a Python that no longer runs"
             message = "{0} was made with {1}. Remove it (`rm -r {0}`), or name another with VENV=."
             problems.append(message.format(venv, maker))
     has_pip = os.path.exists(os.path.join(venv, "bin", "pip"))
-    if supported and not has_pip and not find_spec("ensurepip"):
+    if _THIS_PYTHON == _PYTHON and not has_pip and not find_spec("ensurepip"):
         message = "This Python cannot make a venv. Run `apt install python{}-venv`."
         problems.append(message.format(_THIS_PYTHON))
     return problems
@@ -148,7 +146,7 @@ def main() -> int:
     problems += glibc_problems(with_vllm=not arguments.no_cuda)
     if not arguments.no_cuda:
         # The headers of a Python that is to be replaced do not matter.
-        compiler_problems = c_compiler_problems(with_headers=_THIS_PYTHON in _PYTHONS)
+        compiler_problems = c_compiler_problems(with_headers=_THIS_PYTHON == _PYTHON)
         driver = driver_version()
         if driver:
             problems += driver_problems(driver) + compiler_problems

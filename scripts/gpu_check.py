@@ -24,13 +24,13 @@ _NEEDED = {
     "scipy": "scipy",
     "typer": "typer",
 }
-_OLDEST_PYTHON = (3, 11)
+_OLDEST_PYTHON = (3, 12)
 
 
 def main(wheels: str, arguments: "list[str]") -> int:
     if sys.version_info < _OLDEST_PYTHON or not find_spec("torch"):
         return _refuse(
-            f"{sys.executable} is not Python 3.11 or later with torch. Give make one that is, as "
+            f"{sys.executable} is not Python 3.12 or later with torch. Give make one that is, as "
             "in PYTHON=/opt/venv/bin/python."
         )
     missing = [package for module, package in _NEEDED.items() if not find_spec(module)]

@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -16,7 +16,6 @@ MAX_TABLES = 100
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,120}\Z"
 
 Table = dict[str, Any]
-S = TypeVar("S", bound=msgspec.Struct)
 
 
 @contextlib.contextmanager
@@ -90,7 +89,7 @@ def listed(value: object) -> list[str]:
     return [str(each) for each in (value if isinstance(value, list | tuple) else [value])]
 
 
-def typed(settings: Table, kind: type[S], doc: str) -> S:
+def typed[S: msgspec.Struct](settings: Table, kind: type[S], doc: str) -> S:
     allow(settings, *kind.__struct_fields__)
     try:
         return msgspec.convert(settings, kind)

@@ -4,7 +4,6 @@ import functools
 import statistics
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 from analysis.measure.gpus import HEAT_AND_BRAKES, SLOWDOWNS
 from analysis.measure.interval import Estimate, sectioned
@@ -15,8 +14,6 @@ PRODUCTS: tuple[Task, ...] = ("matrix", "stress")
 SHARED = "another process used it meanwhile; probe when it is idle"
 # A GPU that draws this much of its limit is held back by it, whatever it reports at that instant.
 _NEAR_POWER_LIMIT = 0.9
-
-Key = TypeVar("Key")
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +62,7 @@ def routes(probe: Probe, task: Task) -> list[Route]:
     ]
 
 
-def against_siblings(rates: Mapping[Key, Estimate]) -> dict[Key, Estimate]:
+def against_siblings[Key](rates: Mapping[Key, Estimate]) -> dict[Key, Estimate]:
     """Each over the median of the others. Empty if there are none."""
 
     def others(key: Key) -> Estimate:

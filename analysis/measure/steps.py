@@ -99,7 +99,8 @@ def _counted_steps(data: StageData, edges_s: Floats) -> Floats | None:
     if len(times) < 3:
         return None
     pace = (counts[-1] - counts[-3]) / (times[-1] - times[-3])
-    return np.diff(np.interp(edges_s, times, counts) + pace * (edges_s - times[-1]).clip(0))
+    carried: Floats = np.interp(edges_s, times, counts) + pace * (edges_s - times[-1]).clip(0)
+    return np.diff(carried)
 
 
 def _ticked_steps(data: StageData, edges_s: Floats) -> Floats | None:

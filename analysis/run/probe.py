@@ -1,7 +1,7 @@
 """A probe: what NVML says of each GPU, and how long torch took over fixed work on it."""
 
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -24,7 +24,6 @@ Fabric = Literal["ready", "not started", "in progress", "failed", "degraded"]
 Origin = Literal["nvml", "recorded", "simulated"]
 Count = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=1e-9, le=1e6)]
-Kept = TypeVar("Kept")
 
 
 class Timed(Struct, frozen=True, kw_only=True):
@@ -170,7 +169,7 @@ def read_probe(path: Path) -> Probe:
     return read_kept(path, Probe, ("probe_version", PROBE_VERSION))
 
 
-def read_kept(path: Path, kind: type[Kept], version: tuple[str, int] | None = None) -> Kept:
+def read_kept[Kept](path: Path, kind: type[Kept], version: tuple[str, int] | None = None) -> Kept:
     """A JSON file of a probe or a GPU check. `version` is its key, and the newest that is known."""
     try:
         with path.open("rb") as file:

@@ -4,7 +4,7 @@ All that numba compiles is in this file, since its cache notices changes to one 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import numba
 import numpy as np
@@ -81,12 +81,9 @@ class State(NamedTuple):
     turns: Any
 
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-
-def _compiled(function: _F) -> _F:
+def _compiled[F: Callable[..., Any]](function: F) -> F:
     # Nothing here allocates, and counting references would take most of the time.
-    return cast(_F, numba.njit(cache=True, nogil=True, forceinline=True, _nrt=False)(function))
+    return cast(F, numba.njit(cache=True, nogil=True, forceinline=True, _nrt=False)(function))
 
 
 @_compiled

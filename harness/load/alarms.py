@@ -1,15 +1,13 @@
 """Callbacks at exact times. uvloop's timers tick in milliseconds, which would make sends late."""
 
 import asyncio
-import ctypes
+import contextlib
 import heapq
 import itertools
 import os
 import sys
 import time
 from collections.abc import Callable
-
-_TFD_TIMER_ABSTIME = 1
 
 
 class Alarms:
@@ -21,8 +19,8 @@ class Alarms:
         self._order = itertools.count()
         self._timer = -1
         if sys.platform == "linux":
-            self._libc = ctypes.CDLL(None)  # os.timerfd_create needs Python 3.13.
-            self._timer = self._libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_NONBLOCK)
+            with contextlib.suppress(OSError):
+                self._timer = os.timerfd_create(time.CLOCK_MONOTONIC, flags=os.TFD_NONBLOCK)
         if self._timer >= 0:
             self._loop.add_reader(self._timer, self._ring)
 
@@ -39,7 +37,6 @@ class Alarms:
     def _arm(self, due: float) -> None:
         """0 disarms. Setting a timerfd also clears it, so it need never be read."""
         if self._timer >= 0:
-            setting = (ctypes.c_long * 4)(0, 0, int(due), int(due % 1 * 1e9))
-            self._libc.timerfd_settime(self._timer, _TFD_TIMER_ABSTIME, setting, None)
+            os.timerfd_settime(self._timer, flags=os.TFD_TIMER_ABSTIME, initial=due)
         elif due:
             self._loop.call_later(max(due - time.monotonic(), 0.001), self._ring)

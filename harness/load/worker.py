@@ -5,6 +5,7 @@ pickled and after its length.
 """
 
 import asyncio
+import contextlib
 import gc
 import os
 import pickle
@@ -76,7 +77,6 @@ async def _work() -> None:
 
 
 if __name__ == "__main__":
-    try:
+    # If kvgauge is gone, there is nobody to tell.
+    with contextlib.suppress(ConnectionError, asyncio.IncompleteReadError):
         uvloop.run(_work())
-    except* (ConnectionError, asyncio.IncompleteReadError):
-        pass  # kvgauge is gone, and there is nobody to tell.

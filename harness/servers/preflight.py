@@ -6,7 +6,6 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import TypeVarTuple
 
 from harness.servers import toolchain
 from harness.servers.command import Command, LaunchSpec, build_commands, flag_text
@@ -22,8 +21,6 @@ _USUAL_UTILIZATION = 0.9
 # A server that was killed a moment ago takes some seconds to give its memory back.
 _RELEASE_WAIT_S = 20
 
-_Arguments = TypeVarTuple("_Arguments")
-
 
 def problems(spec: LaunchSpec, *, check_gpus: bool = True) -> Iterator[str]:
     """What would stop the launch. Without `check_gpus`, only its ports and its model are tried."""
@@ -34,7 +31,9 @@ def problems(spec: LaunchSpec, *, check_gpus: bool = True) -> Iterator[str]:
         yield from _refusal(check_access, spec.model)
 
 
-def _refusal(check: Callable[[*_Arguments], object], *arguments: *_Arguments) -> Iterator[str]:
+def _refusal[*Arguments](
+    check: Callable[[*Arguments], object], *arguments: *Arguments
+) -> Iterator[str]:
     try:
         check(*arguments)
     except InputError as error:

@@ -72,20 +72,21 @@ def test_a_sound_node_passes_without_a_word(check):
 
 def test_every_problem_is_named_at_once_with_its_cure(check, programs, tmp_path):
     write_program(programs / "nvidia-smi", "echo 535.104.05; echo 'GPU is lost'; exit 15")
-    write_program(programs / "python3.12", "echo 3.12")
+    write_program(programs / "python3.14", "echo 3.14")
     write_program(tmp_path / "venv/bin/python", "echo 3.10")
     (programs / "gcc").unlink()
     code, said = check(glibc="2.28", python="3.10")
     assert (code, said.count("Problem:")) == (1, 5)
-    for words in ("PYTHON=python3.12", "rm -r", "glibc 2.31", "580 or later", "Install gcc"):
+    for words in ("PYTHON=python3.14", "rm -r", "glibc 2.31", "580 or later", "Install gcc"):
         assert words in said
     assert check("--force", glibc="2.28", python="3.10")[0] == 0
 
 
 def test_a_venv_of_another_python_is_not_installed_into(check, tmp_path):
+    write_program(tmp_path / "venv/bin/python", "echo 3.14")
+    assert check(python="3.14") == (0, "")
     write_program(tmp_path / "venv/bin/python", "echo 3.13")
-    assert check(python="3.13") == (0, "")
-    code, said = check(python="3.12")
+    code, said = check(python="3.14")
     assert (code, "was made with Python 3.13" in said) == (1, True)
 
 
@@ -124,10 +125,11 @@ def test_the_check_is_written_for_the_oldest_python(module):
     assert outside <= {toolchain.__name__}
 
 
-def test_the_pythons_that_it_accepts_are_those_of_kvgauge_and_its_vllm():
+def test_the_python_that_it_accepts_is_that_of_kvgauge_and_its_vllm():
     ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["requires-python"]
     both = SpecifierSet(ours) & metadata.metadata("vllm")["Requires-Python"]
-    assert tuple(both.filter(f"3.{minor}" for minor in range(30))) == check_node._PYTHONS
+    (only,) = both.filter(f"3.{minor}" for minor in range(30))
+    assert only == check_node._PYTHON == (ROOT / ".python-version").read_text().strip()
 
 
 def test_the_real_compiler_finds_pythons_headers_or_says_that_they_are_missing(monkeypatch):
