@@ -14,7 +14,7 @@ from harness.load.probes import Prober
 from workloads.draws import Draw
 
 _SHORT_PROMPT, _LONG_PROMPT = 100, 2048
-_QUIET_STEPS, _PINNED_REQUESTS, _TRIES = 12, 6, 3
+_QUIET_STEPS, _PINNED_REQUESTS, _TRIES = 12, 6, 5
 # So many tokens of prompts make steps at least this much longer on any engine that computes them.
 _TELLING_TOKENS, _SLOWED = 1000, 1.08
 # Steps must lengthen by this much to show whether another engine's lengthen with them.
@@ -117,7 +117,7 @@ class _Trial:
         """Whether the witness keeps its pace while long prompts are computed."""
         if self._long_prompt * self._long_prompts < _TELLING_TOKENS:
             return False
-        return max([(await self._slowdowns(watch))[0] for _ in range(_TRIES)]) < _SLOWED
+        return median([(await self._slowdowns(watch))[0] for _ in range(_TRIES)]) < _SLOWED
 
     async def _is_lock_step(self, watch: Stopwatch) -> bool:
         """Whether a prompt on the first engine slows the second's steps as much as the first's."""

@@ -26,6 +26,7 @@ class Engines(FakeServer):
         lock_step=False,
         obeys_rank=True,
         prompts_elsewhere=False,
+        hiccups=0,
         kv_per_token=1,
         connector=None,
         page="",
@@ -70,8 +71,10 @@ class Engines(FakeServer):
             self.prompt_tokens[engine] += prompt
             self.contexts[engine][writer] = prompt
             done = max(self.busy_until[engine], time.monotonic()) + prompt * PROMPT_TOKEN_S
+            hiccup = prompt > 1000 and self.hiccups > 0
+            self.hiccups -= hiccup
             for held in range(self.count):
-                if (held == engine or self.lock_step) and not self.prompts_elsewhere:
+                if (held == engine or self.lock_step) and (hiccup or not self.prompts_elsewhere):
                     self.busy_until[held] = done
             writer.write(HEAD)
             for index in range(1, tokens + 1):
@@ -106,7 +109,7 @@ def labels_of(name):
         ({"page": labels_of("gpt_oss")}, "sliding-window"),
         ({"connector": "offload"}, "offloads KV cache"),
         ({"connector": "pd"}, "prefill/decode proxy"),
-        ({"has_metrics": False, "prompts_elsewhere": True}, "prefill/decode proxy"),
+        ({"has_metrics": False, "prompts_elsewhere": True, "hiccups": 1}, "prefill/decode proxy"),
         ({"kv_per_token": 2}, "one token of KV cache"),
         ({"count": 2, "lock_step": True}, "wait for each other"),
         ({"count": 2, "obeys_rank": False}, "X-data-parallel-rank"),
