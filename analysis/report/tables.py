@@ -127,7 +127,7 @@ def _predictions(findings: Findings) -> Table:
             "Median step",
             "Trimmed mean",
             "E[g]",
-            *(f"{LIMITS[x].replace('max_num_seqs', 'Slots')} bound" for x in limits),
+            *(f"Bound by {LIMITS[limit]}" for limit in limits),
             "Server time",
         ],
         [
