@@ -53,7 +53,9 @@ class Clock:
         kept = np.exp(-_TICK_S / MEMORY_S)
         shocks = np.random.default_rng(seed).standard_normal(int(1.2 * length_s / _TICK_S) + 200)
         pace = 1 + WANDER * lfilter([np.sqrt(1 - kept**2)], [1, -kept], shocks)[100:]
-        return cls(np.arange(len(pace), dtype=float) * _TICK_S, (np.cumsum(pace) - pace[0]) * _TICK_S)
+        return cls(
+            np.arange(len(pace), dtype=float) * _TICK_S, (np.cumsum(pace) - pace[0]) * _TICK_S
+        )
 
     def wall(self, steady_s: Floats) -> Floats:
         return np.interp(steady_s, self.steady_s, self.wall_s)
