@@ -105,8 +105,7 @@ def _predictions(findings: Findings) -> Table:
     limits = "kv_cache", "max_num_seqs", "token_budget"
     method = (
         "The prediction is a simulation of vLLM's scheduler with the profile's step times, and b "
-        "is its mean step. Preempted is times for each request. The bounds are formulas at that "
-        "b, and slots are max_num_seqs"
+        "is its mean step. Preempted is times for each request. The bounds are formulas at that b"
         if findings.profile
         else "The prediction is the least of the bounds, at the mean step b of a pilot"
     )
